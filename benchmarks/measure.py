@@ -1,0 +1,61 @@
+"""The method that all benchmarks share: compare results, warm up, take turns, report ratios."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Ratio:
+    median: float
+    low: float  # the quartiles
+    high: float
+
+    def __str__(self):
+        return f"{self.median:.2f}x ({self.low:.2f}-{self.high:.2f})"
+
+
+def require_same(name, found, expected):
+    for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        error = float((ours - theirs).detach().norm() / theirs.detach().norm())
+        if not error < 1e-3:
+            raise SystemExit(f"{name} differs from anyrnn in result {position}, by {error:.1e} relative")
+
+
+def take_turns(contenders, seconds, least_rounds=7):
+    """The time of each contender in each round.
+
+    A turn begins with 20 ms of untimed calls, in which the threads of the contender before it go to sleep.
+    """
+    times = {name: [] for name in contenders}
+    deadline = time.perf_counter() + seconds
+    rounds = 0
+    while rounds < least_rounds or time.perf_counter() < deadline:
+        for name, run in contenders.items():
+            settle = time.perf_counter() + 0.02
+            run()
+            while time.perf_counter() < settle:
+                run()
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+        rounds += 1
+    return times
+
+
+def ratio(slower, faster):
+    low, median, high = statistics.quantiles([a / b for a, b in zip(slower, faster)], n=4)
+    return Ratio(median, low, high)
+
+
+def geometric_mean(values):
+    return math.exp(statistics.fmean(map(math.log, values)))
+
+
+def matmul_rate():
+    """FLOP/s of a 2048^3 product: the most that this machine gives."""
+    matrix = torch.randn(2048, 2048)
+    return 2 * 2048**3 / statistics.median(take_turns({"mm": lambda: matrix @ matrix}, 0, 5)["mm"])

@@ -1,0 +1,79 @@
+"""Training speed of anyrnn beside its peers: float32, forward and backward, through the public API."""
+
+import argparse
+import importlib.util
+import statistics
+from collections import defaultdict
+
+import torch
+from measure import geometric_mean, matmul_rate, ratio, require_same, take_turns
+from workloads import WORKLOADS
+
+SHAPES = {"S": (128, 8, 32), "M": (128, 32, 64), "L": (128, 32, 128), "XL": (128, 64, 256)}
+ODD_SHAPES = ["100,5,19", "77,13,67", "201,27,100", "50,9,250", "33,61,177"]
+
+
+def read_shape(text):
+    return SHAPES.get(text) or tuple(map(int, text.split(",")))
+
+
+def contenders_for(workload, case, skipped):
+    contenders = {"anyrnn": case.ours}
+    expected = case.ours()
+    for name, run in case.peers.items():
+        if name not in skipped:
+            require_same(name, run(), expected)
+            contenders[name] = run
+    if "JAX" not in skipped:
+        import jax_peers
+
+        if workload in jax_peers.STEPS:
+            contenders["JAX"] = jax_peers.contender(workload, case)
+            require_same("JAX", jax_peers.to_torch(contenders["JAX"]()), expected)
+    return contenders
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), help="S, M, L, XL, or T,B,H")
+    parser.add_argument(
+        "--odd", action="store_const", const=ODD_SHAPES, dest="shapes", help="odd shapes instead"
+    )
+    parser.add_argument("--seconds", type=float, default=4, help="for each workload and shape")
+    parser.add_argument(
+        "--skip", nargs="+", default=[], metavar="PEER", help='such as JAX or "compiled cell"'
+    )
+    args = parser.parse_args(argv)
+    if importlib.util.find_spec("jax") is None:
+        print('JAX is left out; pip install ".[jax]" adds it.')
+        args.skip.append("JAX")
+
+    rate = matmul_rate()
+    print(
+        f"torch {torch.__version__}, {torch.get_num_threads()} threads, matmul rate {rate / 1e9:.0f} GFLOP/s"
+    )
+    print("Ratios are the peer's time over anyrnn's: the median, with quartiles.")
+    for workload in args.workloads:
+        print(f"\n{workload}")
+        medians = defaultdict(list)
+        for shape in args.shapes:
+            case = WORKLOADS[workload](*read_shape(shape))
+            times = take_turns(contenders_for(workload, case, args.skip), args.seconds)
+            ours = times.pop("anyrnn")
+            seconds = statistics.median(ours)
+            line = (
+                f"  {shape:<11}{seconds * 1e3:8.2f} ms {case.flop / seconds / rate:5.0%} of the matmul rate"
+            )
+            for peer, theirs in times.items():
+                medians[peer].append(ratio(theirs, ours).median)
+                line += f"   {peer} {ratio(theirs, ours)}"
+            print(line, flush=True)
+        print(
+            "  geometric mean:",
+            ", ".join(f"{peer} {geometric_mean(of):.2f}x" for peer, of in medians.items()),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""The bridge to autograd: a whole scan is one node of the graph."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyrnn._backends.runner import Gradients, Runner, Tape
+from anyrnn._capture.capture import Capture
+from anyrnn._capture.environment import find_obstacle
+from anyrnn._cell.call import Operands, Stepped, gradients
+from anyrnn._layout import Grid
+from anyrnn._reference import run_reference
+
+
+@dataclass(slots=True)
+class _Call:
+    capture: Capture
+    runner: Runner  # held for backward, along with its machine code
+    grid: Grid
+
+    def split(self, tensors: Any) -> tuple[list[Tensor], Operands]:
+        weights = len(self.capture.weights_read)
+        inputs = weights + len(self.capture.signature.inputs)
+        state = inputs + len(self.capture.signature.state)
+        return tensors[:weights], Operands(tensors[weights:inputs], tensors[inputs:state], tensors[state:])
+
+    def forward(self, tensors: Any) -> tuple[list[Tensor], list[Tensor], Tape]:
+        weights, operands = self.split(tensors)
+        by_position = dict(zip(self.capture.weights_read, weights))
+        return self.runner.forward(self.grid, by_position, operands.inputs, operands.state, operands.initial)
+
+
+def run_compiled(
+    capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, grid: Grid
+) -> Stepped:
+    call = _Call(capture, runner, grid)
+    tensors = [weights[position] for position in capture.weights_read]
+    tensors += operands.inputs + operands.state + operands.initial
+    if capture.signature.differentiable:
+        results = list(_Scan.apply(call, *tensors))
+        outputs, final = results[: len(capture.output_slots)], results[len(capture.output_slots) :]
+    else:
+        outputs, final, _ = call.forward(tensors)
+    return Stepped(outputs, capture.output_structure, final)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, final, tape = call.forward(tensors)
+        ctx.call, ctx.plan, ctx.count = call, tape.plan, len(tensors)
+        ctx.save_for_backward(
+            *[tensor.clone() if tensor.is_inference() else tensor for tensor in tensors], *tape.tensors
+        )
+        ctx.set_materialize_grads(False)
+        step = call.capture.program.step
+        grads = step.output_grads + step.next_state_grads
+        ctx.mark_non_differentiable(*[result for result, grad in zip(outputs + final, grads) if grad is None])
+        return (*outputs, *final)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: _Call = ctx.call
+        saved = list(ctx.saved_tensors)
+        tensors, tape = saved[: ctx.count], Tape(saved[ctx.count :], ctx.plan)
+        needed = ctx.needs_input_grad[1:]
+        grads = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in upstream]
+        given = [grad for grad in grads if grad is not None]
+        if not given:
+            return (None,) * (ctx.count + 1)
+        # A kernel is opaque to autograd: derivatives of its results would silently be zero.
+        if torch.is_grad_enabled() or find_obstacle(given, given[0].device):
+            return None, *_through_reference(call, tensors, needed, grads)
+
+        capture = call.capture
+        weights, operands = call.split(tensors)
+        count = len(capture.output_slots)
+        sweep = capture.program.backward([grad is not None for grad in grads])
+        by_position = dict(zip(capture.weights_read, weights))
+        found = call.runner.backward(
+            sweep, call.grid, tape, by_position, operands.inputs, grads[:count], grads[count:]
+        )
+        return None, *_in_order(found, capture.weights_read, operands, tensors, needed)
+
+
+def _in_order(
+    found: Gradients,
+    weights_read: tuple[int, ...],
+    operands: Operands,
+    tensors: list[Tensor],
+    needed: tuple[bool, ...],
+) -> list[Tensor | None]:
+    # Autograd may adopt a tensor as a weight's `.grad`, so two weights must not get the same memory.
+    grads: list[Tensor | None] = []
+    storages = set()
+    for position in weights_read:
+        grad = found.weights.get(position)
+        if grad is not None:
+            storage = grad.untyped_storage().data_ptr()
+            grad = grad.clone() if storage in storages or not grad.is_contiguous() else grad
+            storages.add(storage)
+        grads.append(grad)
+    grads += [found.inputs.get(position) for position in range(len(operands.inputs))]
+    grads += [found.state.get(position) for position in range(len(operands.state))]
+    grads += [found.initial.get(position) for position in range(len(operands.initial))]
+    return [
+        None
+        if grad is None or not need
+        else grad
+        if grad.shape == tensor.shape
+        else grad.reshape(tensor.shape)
+        for grad, tensor, need in zip(grads, tensors, needed)
+    ]
+
+
+def _through_reference(
+    call: _Call, tensors: list[Tensor], needed: tuple[bool, ...], upstream: list[Tensor | None]
+) -> list[Tensor | None]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(call.capture.signature.inputs[0].device.type, enabled=False):
+        # A view for each, or a tensor that is given twice, or that another is computed from, would count twice.
+        sources = [
+            tensor.view_as(tensor) if need else tensor.detach() for tensor, need in zip(tensors, needed)
+        ]
+        weights, operands = call.split(sources)
+        stepped = run_reference(
+            call.capture.revive(weights), call.capture.signature.form, operands, call.grid
+        )
+        return gradients(stepped.outputs + stepped.state, upstream, sources, create_graph)

@@ -1,0 +1,78 @@
+"""How generated code finds its arguments and its memory."""
+
+from collections.abc import Hashable
+
+from anyrnn._backends.cpu.code import I64, POINTER, Code, Value
+from anyrnn._backends.cpu.schedule import CACHE_LINE, Buffer, Region, Schedule, round_up
+from anyrnn._compiler.ir import Node
+
+# A worker's scratch memory begins with these, which let a launch go on where the last one stopped.
+PROGRESS = ("tiles_done", "steps_done", "tokens_done")
+
+
+class Job:
+    """The arguments of a launch: an array of int64, with a place for each key that the code asks for."""
+
+    def __init__(self, keys: dict[Hashable, int], address: Value) -> None:
+        self._keys, self._address = keys, address
+
+    def number(self, key: Hashable) -> Value:
+        return (self._address + 8 * self._keys.setdefault(key, len(self._keys))).load(I64)
+
+    def pointer(self, key: Hashable) -> Value:
+        return (self._address + 8 * self._keys.setdefault(key, len(self._keys))).load(POINTER)
+
+
+def scratch_layout(schedule: Schedule, tile_rows: int, block_tokens: int) -> dict[Hashable, int]:
+    """Where each part of a worker's scratch memory begins, with the capacities and the size of it all."""
+    rows, tokens = round_up(tile_rows, CACHE_LINE), round_up(block_tokens, CACHE_LINE)
+    sums = [accumulator.pitch for node, accumulator in schedule.accumulators.items() if node.op == "outer"]
+    sizes = {
+        "progress": CACHE_LINE,
+        "accumulators": schedule.accumulator_bytes,
+        "cursors": 8 * rows,
+        "step_sizes": 8 * tokens,
+        "block_records": 8 * tokens,
+        "block_panels": tokens * max(sums, default=0),
+        Region.STEP: schedule.region_bytes(Region.STEP, rows),
+        Region.BLOCK: schedule.region_bytes(Region.BLOCK, tokens),
+    }
+    layout: dict[Hashable, int] = {"tile_rows": tile_rows, "block_tokens": block_tokens}
+    layout.update({("capacity", Region.STEP): rows, ("capacity", Region.BLOCK): tokens})
+    end = 0
+    for part, size in sizes.items():
+        layout[part] = end
+        end += size
+    layout["scratch_bytes"] = end
+    return layout
+
+
+class Frame:
+    """One worker's view of a launch."""
+
+    def __init__(self, code: Code, job: Job, schedule: Schedule, worker: Value) -> None:
+        self.code, self.job, self.schedule, self.worker = code, job, schedule, worker
+        self._scratch = job.pointer("scratch") + worker * job.number("scratch_bytes")
+        self.block_start = code.variable(0)  # the number of the block's first token, within the call
+
+    def scratch(self, part: Hashable) -> Value:
+        return self._scratch + self.job.number(part)
+
+    def entry(self, buffer: Buffer, token: Value | int, row: Value | int = 0) -> Value:
+        """The address for a token of the block, which is `row` of its step."""
+        if buffer.region is Region.TAPE:
+            start, index = self.job.pointer("tape"), self.block_start.value + token
+        else:
+            start, index = (
+                self.scratch(buffer.region),
+                self.code.value(row if buffer.region is Region.STEP else token),
+            )
+        capacity = self.job.number(("capacity", buffer.region))
+        return start + (capacity * buffer.offset + buffer.stagger + index * buffer.pitch)
+
+    def address(self, node: Node, token: Value | int) -> tuple[Value, int]:
+        """Where a row value begins for the first token of a step or block, and the pitch to the next."""
+        buffer = self.schedule.buffers[self.schedule.base(node)]
+        return self.entry(buffer, token) + self.schedule.layout(
+            node
+        ).offset * node.dtype.itemsize, buffer.pitch

@@ -1,0 +1,105 @@
+"""From LLVM text to callable machine code."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import sys
+import threading
+import weakref
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from anyrnn._backends.cpu import cache, matmul
+from anyrnn._backends.cpu.target import Target
+from anyrnn._errors import NotFusable
+
+# Part of the cache's key: change it with the way that text becomes object code.
+_PIPELINE = 1
+# LLVM may call these of its own accord, where the processor has no instruction for the job.
+_IMPLICIT = ("memcpy", "memset", "memmove", "floorf", "ceilf", "truncf", "rintf")
+
+_lock = threading.RLock()
+_loaded: "weakref.WeakValueDictionary[str, MachineCode]" = weakref.WeakValueDictionary()
+
+
+def _unlock_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)
+
+
+class MachineCode:
+    """Loaded code. Its addresses are valid for as long as this object lives."""
+
+    def __init__(self, object_code: bytes, target: Target, names: list[str]) -> None:
+        module = llvm.parse_assembly("")
+        module.triple = target.triple
+        # The engine takes the machine over, so each needs its own.
+        self._engine = llvm.create_mcjit_compiler(module, _machine(target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+        self._engine.finalize_object()
+        self.addresses: dict[str, int] = {name: self._engine.get_function_address(name) for name in names}
+        if not all(self.addresses.values()):
+            raise NotFusable("its generated code could not be loaded")
+
+
+def load(module: Any, target: Target) -> MachineCode:
+    text = str(module)
+    key = hashlib.sha256(
+        repr((text, target, llvmlite.__version__, llvm.llvm_version_info, _PIPELINE)).encode()
+    ).hexdigest()
+    with _lock:
+        if (code := _loaded.get(key)) is None:
+            declared = [function.name for function in module.functions if function.is_declaration]
+            _provide([*_IMPLICIT, *(name for name in declared if not name.startswith("llvm."))], target)
+            if (object_code := cache.read(key)) is None:
+                object_code = compile_object(text, target)
+                cache.write(key, object_code)
+            defined = [function.name for function in module.functions if not function.is_declaration]
+            code = _loaded[key] = MachineCode(object_code, target, defined)
+        return code
+
+
+def compile_object(text: str, target: Target) -> bytes:
+    machine = _machine(target)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        # Kernels are written as vectors already.
+        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        return bytes(machine.emit_object(module))
+
+
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, codemodel="jitdefault", jit=True
+    )
+
+
+@functools.cache
+def _library(target: Target) -> MachineCode:
+    return load(matmul.emit_library(target), target)
+
+
+def _provide(names: list[str], target: Target) -> None:
+    """LLVM ends the process on a symbol that it cannot find, so each is looked up here first."""
+    c_library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    for name in names:
+        if name.startswith("anyrnn_"):
+            address = _library(target).addresses[name]
+        elif hasattr(c_library, name):
+            address = ctypes.cast(getattr(c_library, name), ctypes.c_void_p).value or 0
+        else:
+            raise NotFusable(f"its kernel needs the C function {name}, which this platform does not offer")
+        llvm.add_symbol(name, address)

@@ -1,0 +1,145 @@
+"""Emits the kernel of a sweep: moves tokens in and out, carries the state, and runs the stages.
+
+The keys that it asks of its job are of three sorts, apart from the plan's and the scratch layout's:
+a shared `Node` for that value's address; `(role, position, "address" | "step" | "row")` for a tensor of the
+caller's and its strides in bytes; and plain names.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+from anyrnn._backends.cpu import matmul
+from anyrnn._backends.cpu.code import I64, POINTER, VOID, Code, Value, new_module
+from anyrnn._backends.cpu.frame import PROGRESS, Frame, Job
+from anyrnn._backends.cpu.passes import add_into, emit_stage
+from anyrnn._backends.cpu.schedule import Schedule
+from anyrnn._backends.cpu.walk import Walk
+from anyrnn._compiler.ir import Node
+from anyrnn._layout import DETACH, START
+
+PREPARE, RUN = "prepare", "run"
+
+
+def emit_kernel(schedule: Schedule, recorded: bool) -> tuple[Any, list[Hashable]]:
+    """A module with two functions of `(first worker, end, job)`, and the keys of the job, in order."""
+    module = new_module()
+    keys: dict[Hashable, int] = {}
+    for name in (PREPARE, RUN):
+        code = Code(module, name, [I64, I64, POINTER])
+        first, end, job = code.parameters
+        code.function.args[2].add_attribute("noalias")
+        with code.loop(end, first) as worker:
+            frame = Frame(code, Job(keys, job), schedule, worker)
+            if name == PREPARE:
+                _prepare(frame)
+            else:
+                _Run(frame, Walk(frame, recorded)).emit()
+        code.finish()
+    return module, list(keys)
+
+
+def _prepare(frame: Frame) -> None:
+    """Weights are packed at every call: an optimizer can change them in ways that leave no trace."""
+    code, job, schedule = frame.code, frame.job, frame.schedule
+    code.clear(frame.scratch("progress"), 8 * len(PROGRESS))
+    code.clear(frame.scratch("accumulators"), schedule.accumulator_bytes)
+    for weight, offset in schedule.panels.items():
+        panels = math.ceil(weight.width / schedule.lanes)
+        share = [(frame.worker + side) * panels // job.number("workers") for side in (0, 1)]
+        source = job.pointer(weight.base) + 4 * weight.start
+        sizes = 4 * weight.down, 4 * weight.across, weight.depth, weight.width
+        code.call(matmul.PACK, VOID, job.pointer("panels") + offset, source, *sizes, *share)
+
+
+class _Run:
+    def __init__(self, frame: Frame, walk: Walk) -> None:
+        self.frame, self.walk = frame, walk
+        self.code, self.job, self.sweep = frame.code, frame.job, frame.schedule.sweep
+
+    def emit(self) -> None:
+        frame, walk, code = self.frame, self.walk, self.code
+        with walk.blocks():
+            with code.when(walk.opens_tile), walk.rows() as (place, row):
+                self._open_row(place, row)
+            self._move_tokens([(node, node.params) for node in self.sweep.inputs], inward=True)
+            emit_stage(frame, "before", 0, walk.tokens)
+            with walk.steps() as (first, size):
+                self._move_carry(first, size, inward=True)
+                emit_stage(frame, "loop", first, size)
+                self._move_carry(first, size, inward=False)
+            emit_stage(frame, "after", 0, walk.tokens)
+            outputs = [(node, ("results", position)) for position, node in self.sweep.outputs.items()]
+            self._move_tokens(outputs, inward=False)
+            with code.when(walk.closes_tile), walk.rows() as (place, row):
+                self._close_row(place, row)
+
+    def _row_of(self, role: str, position: int, row: Value) -> Value:
+        return self.job.pointer((role, position, "address")) + row * self.job.number((role, position, "row"))
+
+    def _carried(self, position: int, place: Value) -> Value:
+        return self.frame.entry(self.frame.schedule.carry[position], 0, place)
+
+    def _move_tokens(self, sequences: list[tuple[Node, tuple[str, int]]], inward: bool) -> None:
+        for node, (role, position) in sequences:
+            start, pitch = self.frame.address(node, 0)
+            with self.walk.steps() as step, self.walk.tokens_of(*step) as token:
+                outside = self._row_of(role, position, token.row) + token.time * self.job.number(
+                    (role, position, "step")
+                )
+                inside = start + token.index * pitch
+                self.code.copy(*((inside, outside) if inward else (outside, inside)), node.nbytes)
+
+    def _open_row(self, place: Value, row: Value) -> None:
+        for position, (node, _) in self.sweep.carry.items():
+            given = self._row_of("first_carry", position, row)
+            if self.sweep.backward:
+                self.code.clear(self._row_of("initial", position, row), node.nbytes)
+                self._pass_back(position, place, row, self.walk.end_record(place), given)
+            else:
+                self.code.copy(self._carried(position, place), given, node.nbytes)
+
+    def _close_row(self, place: Value, row: Value) -> None:
+        record = self.code.value(0) if self.sweep.backward else self.walk.end_record(place)
+        for position, (node, _) in self.sweep.carry.items():
+            self.code.copy(
+                self._row_of("last_carry", position, row),
+                self._source(position, place, row, record),
+                node.nbytes,
+            )
+
+    def _source(self, position: int, place: Value, row: Value, record: Value) -> Value:
+        """Where the carry comes from. A start chooses an address, so nothing of the old state survives it."""
+        carried = self._carried(position, place)
+        if self.sweep.backward:
+            return carried
+        return (record & START).ne(0).choose(self._row_of("initial", position, row), carried)
+
+    def _move_carry(self, first: Value, size: Value, inward: bool) -> None:
+        nodes = {position: pair[0 if inward else 1] for position, pair in self.sweep.carry.items()}
+        addresses = {position: self.frame.address(node, first) for position, node in nodes.items()}
+        with self.walk.tokens_of(first, size) as token:
+            for position, (start, pitch) in addresses.items():
+                value, nbytes = start + token.place * pitch, nodes[position].nbytes
+                if inward:
+                    self.code.copy(
+                        value, self._source(position, token.place, token.row, token.record), nbytes
+                    )
+                elif self.sweep.backward:
+                    self._pass_back(position, token.place, token.row, token.record, value)
+                else:
+                    self.code.copy(self._carried(position, token.place), value, nbytes)
+
+    def _pass_back(self, position: int, place: Value, row: Value, record: Value, grad: Value) -> None:
+        """Takes a gradient across a boundary: on to the step before, to the initial state, or nowhere."""
+        code, node = self.code, self.sweep.carry[position][0]
+        carried, flags = self._carried(position, place), record & (START | DETACH)
+        with code.either(flags.eq(0)) as (onward, stopped):
+            with onward:
+                code.copy(carried, grad, node.nbytes)
+            with stopped:
+                code.clear(carried, node.nbytes)
+                with code.when(flags.eq(START)):
+                    add_into(
+                        self._row_of("initial", position, row), grad, node.size, self.frame.schedule.lanes
+                    )

@@ -1,0 +1,124 @@
+"""Matrix products for any sizes. They are compiled once for the machine, and every cell's kernels call them.
+
+The right factor is first packed into *panels*, each one vector wide and `depth` deep. A register tile of a few
+rows by a few panels then runs down the depth. Strides are in bytes. The result's rows are written in whole
+vectors, so they need room for a last, partly used one.
+"""
+
+from typing import Any
+
+from anyrnn._backends.cpu.code import F32, I64, POINTER, VOID, Code, Value, new_module, vector
+from anyrnn._backends.cpu.target import Target
+
+PACK, PRODUCT, ADD_OUTER = "anyrnn_pack", "anyrnn_product", "anyrnn_add_outer"
+
+TILE_ROWS = 6
+# A strip of panels this large stays in the first-level cache while all rows pass over it.
+STRIP_BYTES = 16 << 10
+
+
+def emit_library(target: Target) -> Any:
+    module = new_module()
+    _emit_pack(module, target.lanes)
+    for name in (PRODUCT, ADD_OUTER):
+        for rows in range(1, TILE_ROWS + 1):
+            _emit_band(module, target, name, rows)
+        _emit_product(module, target, name)
+    return module
+
+
+def _emit_pack(module: Any, lanes: int) -> None:
+    """Packs the panels `first` to `last` of a `[depth, width]` matrix. The last column fills a short panel."""
+    code = Code(module, PACK, [POINTER, POINTER, I64, I64, I64, I64, I64, I64])
+    packed, source, down, across, depth, width, first, last = code.parameters
+    with code.loop(last, first) as panel:
+        column = panel * lanes
+        target = packed + panel * depth * (4 * lanes)
+        with code.either(across.eq(4) & (column + lanes <= width)) as (side_by_side, apart):
+            with side_by_side, code.loop(depth) as k:
+                (target + k * (4 * lanes)).store((source + (k * down + column * 4)).load(vector(F32, lanes)))
+            with apart:
+                columns = [source + (column + lane).at_most(width - 1) * across for lane in range(lanes)]
+                with code.loop(depth) as k:
+                    (target + k * (4 * lanes)).store(
+                        code.vector([(top + k * down).load(F32) for top in columns])
+                    )
+    code.finish()
+
+
+def _tile_widths(target: Target, rows: int) -> list[int]:
+    """In panels, widest first. A tile's sums, one row of panels and one broadcast must fit in registers."""
+    widest = min((target.registers - 1) // (rows + 1), 8) if rows > 1 else 8
+    return sorted({widest, *(width for width in (4, 2, 1) if width < widest)}, reverse=True)
+
+
+def _emit_band(module: Any, target: Target, name: str, rows: int) -> None:
+    """`rows` rows of the result, across `panels` panels."""
+    code = Code(module, f"{name}_{rows}", [POINTER, I64, POINTER, I64, POINTER, I64, I64])
+    result, result_stride, left, left_stride, packed, depth, panels = code.parameters
+    size = 4 * target.lanes
+    register = vector(F32, target.lanes)
+    row_step, depth_step = (4, left_stride) if name == ADD_OUTER else (left_stride, 4)
+    done = code.variable(0)
+    for width in _tile_widths(target, rows):
+        with code.repeat() as only_while:
+            first = done.value
+            only_while(first + width <= panels)
+            places = [
+                [result + (result_stride * i + (first + j) * size) for j in range(width)] for i in range(rows)
+            ]
+            if name == ADD_OUTER:
+                for row in places:
+                    for place in row[:: max(64 // size, 1)]:
+                        code.prefetch(place)
+            sums = [[code.variable(code.value(0, register)) for _ in range(width)] for _ in range(rows)]
+            tops = [packed + (first + j) * depth * size for j in range(width)]
+            starts = [left + row_step * i for i in range(rows)]
+            with code.loop(depth) as k:
+                right = [(top + k * size).load(register) for top in tops]
+                for start, row_sums in zip(starts, sums):
+                    factor = (start + k * depth_step).load(F32).splat(target.lanes)
+                    for part, total in zip(right, row_sums):
+                        total.value = factor.fma(part, total.value)
+            for row, row_sums in zip(places, sums):
+                for place, total in zip(row, row_sums):
+                    place.store(total.value + place.load(register) if name == ADD_OUTER else total.value)
+            done.value = first + width
+    code.finish()
+
+
+def _emit_product(module: Any, target: Target, name: str) -> None:
+    """PRODUCT: `result = left @ right`. ADD_OUTER: `result += left.T @ right`. `rows` are the result's."""
+    code = Code(module, name, [POINTER, I64, POINTER, I64, POINTER, I64, I64, I64])
+    result, result_stride, left, left_stride, packed, depth, panels, rows = code.parameters
+    size = 4 * target.lanes
+    width = _tile_widths(target, TILE_ROWS)[0]
+    strip = (code.value(STRIP_BYTES // (size * width)) // depth.at_least(1)).at_least(1) * width
+    strip = (rows <= TILE_ROWS).choose(panels, strip)
+    with code.loop(panels, step=strip) as first:
+        done = code.variable(0)
+        with code.repeat() as only_while:
+            row = done.value
+            only_while(row < rows)
+            band = _band_rows(rows - row)
+            for count in range(1, TILE_ROWS + 1):
+                with code.when(band.eq(count)):
+                    code.call(
+                        f"{name}_{count}",
+                        VOID,
+                        result + (row * result_stride + first * size),
+                        result_stride,
+                        left + row * (4 if name == ADD_OUTER else left_stride),
+                        left_stride,
+                        packed + first * depth * size,
+                        depth,
+                        (panels - first).at_most(strip),
+                    )
+            done.value = row + band
+    code.finish()
+
+
+def _band_rows(remaining: Value) -> Value:
+    """The last two bands share their rows evenly, because a thin band cannot keep the multipliers busy."""
+    halved = (remaining > TILE_ROWS) & (remaining < 2 * TILE_ROWS)
+    return halved.choose((remaining + 1) >> 1, remaining.at_most(TILE_ROWS))

@@ -1,0 +1,46 @@
+"""Runs generated code on torch's own threads, through torch's stable C interface.
+
+Calling OpenMP directly would ignore torch's settings: it loses rows under OMP_THREAD_LIMIT and hangs in a
+forked worker.
+"""
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+import torch
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+# The threads of OpenMP do not survive a fork, and waiting for them never ends.
+_FIRST_PROCESS = os.getpid()
+
+
+@functools.cache
+def _parallel_for() -> Any:
+    for path in (torch._C.__file__, os.path.join(os.path.dirname(torch.__file__), "lib", "torch_cpu.dll")):
+        if os.path.exists(path) and hasattr(library := ctypes.CDLL(path), "torch_parallel_for"):
+            function = library.torch_parallel_for
+            function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+            function.restype = ctypes.c_int32
+            return function
+    return None
+
+
+def available() -> int:
+    return torch.get_num_threads() if _parallel_for() and os.getpid() == _FIRST_PROCESS else 1
+
+
+class Task:
+    """A generated function `(first worker, end, job)`. It runs without the GIL."""
+
+    def __init__(self, address: int) -> None:
+        self._address = address
+        self._call = _Task(address)
+
+    def __call__(self, workers: int, job: int) -> None:
+        if workers == 1 or available() == 1:
+            self._call(0, workers, job)
+        elif _parallel_for()(0, workers, 1, self._address, job):
+            raise RuntimeError("torch could not start its threads")

@@ -1,0 +1,146 @@
+"""Emits the walk of one worker over its rows and steps, which is the same for every cell.
+
+A worker has a run of the rows, which are sorted by falling count of steps. It takes them in *tiles*, a tile
+in *blocks*, and a block step by step. The k-th step of a tile is the k-th step that each row really takes,
+whenever that is, so its rows are the tile's first few.
+
+Forward reads the flags and leaves a *record* for each token: its time, and what the flags since the row's
+last step come to. A row has one more record for the flags behind its last step. Backward reads only those.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from anyrnn._backends.cpu.code import I8, I64, Value
+from anyrnn._backends.cpu.frame import PROGRESS, Frame
+from anyrnn._layout import DETACH, SKIP, START
+
+_FLAG_BITS = 2
+
+
+class Token(NamedTuple):
+    index: Value  # within the block
+    place: Value  # within the step, and so within the tile
+    row: Value  # within the batch
+    record: Value
+
+    @property
+    def time(self) -> Value:
+        return self.record >> _FLAG_BITS
+
+
+class Walk:
+    def __init__(self, frame: Frame, recorded: bool) -> None:
+        """`recorded`: the records are kept for backward, or come from forward."""
+        self._frame, self._code, self._job = frame, frame.code, frame.job
+        self._backward = frame.schedule.sweep.backward
+        self._recorded = recorded
+
+    @contextmanager
+    def blocks(self) -> Iterator[None]:
+        """Loops over the blocks that this launch has time for. The methods below are for the current one."""
+        code, job, worker = self._code, self._job, self._frame.worker
+        progress = self._frame.scratch("progress")
+        first_row, end_row = (job.pointer("row_bounds")[worker + side] for side in (0, 1))
+        tiles = (end_row - first_row + job.number("tile_rows") - 1) // job.number("tile_rows")
+        tile_rows = (end_row - first_row + tiles - 1) // tiles.at_least(1)
+        with code.loop(job.number("blocks_per_launch")), code.when(progress[0] < tiles):
+            tiles_done, self._steps_done, tokens_done = (progress[field] for field in range(len(PROGRESS)))
+            self._tile = first_row + (tiles - 1 - tiles_done if self._backward else tiles_done) * tile_rows
+            self._tile_rows = (end_row - self._tile).at_most(tile_rows)
+            self._counts = job.pointer("counts") + self._tile * 8
+            self._rows = job.pointer("order") + self._tile * 8
+            self._fill_block()
+            bounds = job.pointer("token_bounds")
+            start = (
+                bounds[worker + 1] - tokens_done - self.tokens
+                if self._backward
+                else bounds[worker] + tokens_done
+            )
+            self._frame.block_start.value = start
+            self._records = (
+                job.pointer("records") + start * 8 if self._recorded else self._frame.scratch("block_records")
+            )
+            self.opens_tile = self._steps_done.eq(0)
+            self.closes_tile = (self._steps_done + self._steps).eq(self._counts[0])
+            if not self._backward:
+                self._write_records()
+            yield
+            progress[0] = self.closes_tile.choose(tiles_done + 1, tiles_done)
+            progress[1] = self.closes_tile.choose(0, self._steps_done + self._steps)
+            progress[2] = tokens_done + self.tokens
+        with code.when(progress[0] < tiles):
+            job.pointer("unfinished")[worker] = 1
+
+    def _fill_block(self) -> None:
+        code, longest = self._code, self._counts[0]
+        steps, tokens = code.variable(0), code.variable(0)
+        with code.repeat() as only_while:
+            done = self._steps_done + steps.value
+            only_while(done < longest)
+            size = code.variable(0)
+            with code.repeat() as count_while:
+                count_while(size.value < self._tile_rows)
+                count_while(self._counts[size.value] > (longest - 1 - done if self._backward else done))
+                size.value += 1
+            only_while(tokens.value + size.value <= self._job.number("block_tokens"))
+            self._frame.scratch("step_sizes")[steps.value] = size.value
+            steps.value += 1
+            tokens.value += size.value
+        self._steps, self.tokens = steps.value, tokens.value
+
+    @contextmanager
+    def steps(self) -> Iterator[tuple[Value, Value]]:
+        """In the order that they run, gives each step's first token and its size. Tokens lie in forward order."""
+        passed = self._code.variable(0)
+        with self._code.loop(self._steps) as step:
+            size = self._frame.scratch("step_sizes")[step]
+            yield self.tokens - passed.value - size if self._backward else passed.value, size
+            passed.value += size
+
+    @contextmanager
+    def tokens_of(self, first: Value, size: Value) -> Iterator[Token]:
+        with self._code.loop(size) as place:
+            yield Token(first + place, place, self._rows[place], self._records[first + place])
+
+    @contextmanager
+    def rows(self) -> Iterator[tuple[Value, Value]]:
+        """Gives each row's place in the tile and in the batch."""
+        with self._code.loop(self._tile_rows) as place:
+            yield place, self._rows[place]
+
+    def end_record(self, place: Value) -> Value:
+        """Forward may ask once for each row, when the tile closes."""
+        if self._backward:
+            return self._job.pointer("end_records")[self._tile + place]
+        record = self._advance(place)
+        if self._recorded:
+            self._job.pointer("end_records")[self._tile + place] = record
+        return record
+
+    def _write_records(self) -> None:
+        with self._code.when(self.opens_tile), self.rows() as (place, _):
+            self._frame.scratch("cursors")[place] = 0
+        with self.steps() as (first, size), self._code.loop(size) as place:
+            self._records[first + place] = self._advance(place)
+
+    def _advance(self, place: Value) -> Value:
+        """Moves a row's cursor past the next step that it takes, or to its end, and gives the record."""
+        code, job = self._code, self._job
+        cursors, row = self._frame.scratch("cursors"), self._rows[place]
+        length = job.pointer("lengths")[row]
+        time, flags = code.variable(0), code.variable(0)
+        with code.repeat() as only_while:
+            cursor = cursors[place]
+            only_while(cursor < length)
+            cursors[place] = cursor + 1
+            time.value = job.number("reverse").ne(0).choose(length - 1 - cursor, cursor)
+            only_while(job.number("marks").ne(0))
+            mark = (
+                (job.pointer("marks") + (time.value * job.number("rows") + row)).load(I8).convert("zext", I64)
+            )
+            # A start brings a new state, which earlier detaches have no hold on; a later one cuts it too.
+            flags.value = (mark & START).ne(0).choose(START, flags.value | mark & DETACH)
+            only_while((mark & SKIP).ne(0))
+        return time.value << _FLAG_BITS | flags.value

@@ -1,0 +1,66 @@
+"""The state of torch around a call, and tensors that are not plain memory."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as module_globals
+
+_PLAIN = (Tensor, nn.Parameter)
+_STRIDED = torch.strided
+
+
+def find_obstacle(tensors: Iterable[Tensor], device: torch.device) -> str | None:
+    """Why this call must go through torch's own ops, where transforms, modes and subclasses can see them."""
+    if torch._C._are_functorch_transforms_active():
+        return "it is called under a torch.func transform"
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return "it is called under a tracer or a TorchDispatchMode"
+    if device.type == "meta":
+        return "its tensors are on the meta device"
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
+        return "it is called under autocast"
+    if (
+        module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+    ):
+        return "a hook is registered for all modules, and must run at every step"
+    forward_mode = forward_ad._current_level >= 0
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return f"it is given a tensor of the subclass {type(tensor).__name__}"
+        if tensor.layout is not _STRIDED or not torch._C._has_storage(tensor):
+            return "it is given a sparse or batched tensor"
+        if forward_mode and forward_ad.unpack_dual(tensor).tangent is not None:
+            return "it is given a dual tensor of forward-mode autograd"
+    return None
+
+
+@contextlib.contextmanager
+def isolated(grad: bool) -> Iterator[None]:
+    """Hides the caller's autograd settings from a trial run, and the run from a checkpoint around the call."""
+    autograd = torch._C._autograd
+    hooks = []
+    while pair := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad),
+            torch.autograd.set_detect_anomaly(False),
+        ):
+            yield
+    finally:
+        for pair in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def uncompiled(cell: nn.Module) -> nn.Module:
+    """The module inside the wrapper that `torch.compile(cell)` returns."""
+    inner = cell._modules.get("_orig_mod")
+    return inner if inner is not None and type(cell).__name__ == "OptimizedModule" else cell

@@ -1,0 +1,194 @@
+"""Rules for pointwise ops and matrix products."""
+
+from typing import Any
+
+import torch
+
+from anyrnn._capture.rules.table import RULES, Result, Rule, rule
+from anyrnn._capture.traced import Traced, cat, pointwise
+from anyrnn._compiler.ir import Kind
+from anyrnn._compiler.kinds import MIXES_ROWS
+from anyrnn._compiler.ops import COMPARISONS, FUNCTIONS
+from anyrnn._errors import NotFusable
+
+
+def _same_name(op: str) -> Rule:
+    return lambda out, *args: pointwise(op, *args, dtype=out.dtype)
+
+
+def _comparison(op: str) -> Rule:
+    def example(operand: Any) -> Any:
+        if not isinstance(operand, Traced):
+            return operand
+        return torch.empty((1,) * len(operand.shape), dtype=operand.dtype, device="meta")
+
+    return lambda out, left, right: pointwise(
+        op, left, right, dtype=torch.result_type(example(left), example(right))
+    )
+
+
+def _logical(op: str) -> Rule:
+    return lambda out, *args: pointwise(op, *args, dtype=torch.bool).to(out.dtype)
+
+
+def _rounding(op: str) -> Rule:
+    def lower(out: Result, x: Traced, decimals: int = 0) -> Traced:
+        if decimals:
+            raise NotFusable("has no kernel")
+        return pointwise(op, x) if out.dtype.is_floating_point else x
+
+    return lower
+
+
+RULES.update({op: _same_name(op) for op in (*FUNCTIONS, "mul", "neg", "abs", "maximum", "minimum", "where")})
+RULES.update({op: _comparison(op) for op in COMPARISONS})
+RULES.update({op: _rounding(op) for op in ("floor", "ceil", "round", "trunc")})
+for _name in ("and", "or", "xor", "not"):
+    RULES[f"bitwise_{_name}"] = _same_name(f"bitwise_{_name}")
+    RULES[f"logical_{_name}"] = _logical(f"bitwise_{_name}")
+
+
+def _scaled(x: Any, factor: float, dtype: torch.dtype) -> Any:
+    if factor == 1:
+        return x
+    return x.to(dtype) * factor if isinstance(x, Traced) else x * factor
+
+
+@rule("add")
+def add(out: Result, left: Any, right: Any, alpha: float = 1) -> Traced:
+    return pointwise("add", left, _scaled(right, alpha, out.dtype), dtype=out.dtype)
+
+
+@rule("sub")
+def sub(out: Result, left: Any, right: Any, alpha: float = 1) -> Traced:
+    return pointwise("sub", left, _scaled(right, alpha, out.dtype), dtype=out.dtype)
+
+
+@rule("rsub")
+def rsub(out: Result, left: Any, right: Any, alpha: float = 1) -> Traced:
+    return sub(out, right, left, alpha)
+
+
+@rule("div")
+def div(out: Result, left: Any, right: Any, rounding_mode: str | None = None) -> Traced:
+    if rounding_mode is not None or not out.dtype.is_floating_point:
+        raise NotFusable("has no kernel for a rounded quotient")
+    return pointwise("div", left, right, dtype=out.dtype)
+
+
+@rule("remainder")
+def remainder(out: Result, left: Any, right: Any) -> Traced:
+    rest = pointwise("fmod", left, right, dtype=out.dtype)
+    zero = out.full(0)
+    signs = [pointwise("lt", value, zero, dtype=out.dtype) for value in (rest, right)]
+    wraps = pointwise("bitwise_and", pointwise("ne", rest, 0), pointwise("ne", *signs))
+    return pointwise("where", wraps, rest + right, rest)
+
+
+@rule("reciprocal")
+def reciprocal(out: Result, x: Traced) -> Traced:
+    return pointwise("div", 1, x, dtype=out.dtype)
+
+
+@rule("rsqrt")
+def rsqrt(out: Result, x: Traced) -> Traced:
+    return reciprocal(out, pointwise("sqrt", x, dtype=out.dtype))
+
+
+@rule("pow")
+def pow_(out: Result, base: Any, exponent: Any) -> Traced:
+    if not isinstance(exponent, Traced):
+        base = base.to(out.dtype)
+        if exponent == 0:
+            return out.full(1)
+        if abs(exponent) in (0.5, 1, 2, 3, 4):
+            power: Traced = pointwise("sqrt", base) if abs(exponent) == 0.5 else base
+            for _ in range(int(abs(exponent)) - 1):
+                power = power * base
+            return power if exponent > 0 else reciprocal(out, power)
+    return pointwise("pow", base, exponent, dtype=out.dtype)
+
+
+@rule("exp2")
+def exp2(out: Result, x: Traced) -> Traced:
+    return pointwise("pow", 2, x, dtype=out.dtype)
+
+
+@rule("log2")
+def log2(out: Result, x: Traced) -> Traced:
+    return pointwise("log", x, dtype=out.dtype) / 0.6931471805599453
+
+
+@rule("log10")
+def log10(out: Result, x: Traced) -> Traced:
+    return pointwise("log", x, dtype=out.dtype) / 2.302585092994046
+
+
+@rule("sign", "sgn")
+def sign(out: Result, x: Traced) -> Traced:
+    return pointwise("gt", x, 0).to(out.dtype) - pointwise("lt", x, 0)
+
+
+@rule("isnan")
+def isnan(out: Result, x: Traced) -> Traced:
+    return pointwise("ne", x, x)
+
+
+@rule("relu")
+def relu(out: Result, x: Traced) -> Traced:
+    return pointwise("maximum", x, 0)
+
+
+@rule("clamp", "clamp_min")
+def clamp(out: Result, x: Traced, min: Any = None, max: Any = None) -> Traced:
+    for op, bound in (("maximum", min), ("minimum", max)):
+        if bound is not None:
+            x = pointwise(op, x, bound, dtype=out.dtype)
+    return x
+
+
+@rule("clamp_max")
+def clamp_max(out: Result, x: Traced, max: Any) -> Traced:
+    return clamp(out, x, None, max)
+
+
+@rule("masked_fill")
+def masked_fill(out: Result, x: Traced, mask: Traced, value: Any) -> Traced:
+    return pointwise("where", mask, value, x, dtype=out.dtype)
+
+
+@rule("mm")
+def mm(out: Result, left: Traced, right: Traced) -> Traced:
+    return left.mm(right)
+
+
+@rule("addmm")
+def addmm(
+    out: Result, bias: Traced, left: Traced, right: Traced, beta: float = 1, alpha: float = 1
+) -> Traced:
+    product = left.mm(right) * alpha
+    return product + bias * beta if beta else product
+
+
+@rule("mv")
+def mv(out: Result, matrix: Traced, vector: Traced) -> Traced:
+    return matrix.mm(vector.reshape((*vector.full_shape, 1))).reshape(out.shape)
+
+
+@rule("dot")
+def dot(out: Result, left: Traced, right: Traced) -> Traced:
+    return (left * right).reduce("sum", [0]).reshape(())
+
+
+@rule("bmm")
+def bmm(out: Result, left: Traced, right: Traced) -> Traced:
+    """One product for each head. `einsum` comes here too, usually with a single one."""
+    if 0 in (left.axis, right.axis):
+        raise NotFusable("has no kernel for a product of two matrices of the same row")
+    if left.axis is None and right.axis is None and Kind.SUMMED in (left.node.kind, right.node.kind):
+        raise NotFusable(MIXES_ROWS)
+    heads = []
+    for head in range(out.shape[0]):
+        factors = [side.slice(0, head, head + 1).reshape(side.full_shape[1:]) for side in (left, right)]
+        heads.append(factors[0].mm(factors[1]).reshape((1, *out.shape[1:])))
+    return cat(heads, 0)

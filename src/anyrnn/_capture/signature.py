@@ -1,0 +1,19 @@
+"""What a trace depends on, apart from the cell itself. The numbers of rows and steps are not part of it."""
+
+from typing import NamedTuple
+
+import torch
+
+from anyrnn._cell.call import Form
+from anyrnn._cell.samples import Slot
+
+
+class Signature(NamedTuple):
+    form: Form
+    inputs: tuple[Slot, ...]
+    state: tuple[Slot, ...]
+    grad_enabled: bool
+    differentiable: bool  # grad is enabled, and some tensor requires it
+    inputs_need_grad: tuple[bool, ...]
+    weights_need_grad: tuple[bool, ...]
+    default_dtype: torch.dtype

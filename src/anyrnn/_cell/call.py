@@ -1,0 +1,110 @@
+"""One step of a cell of either form, on flat lists of tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from anyrnn import _tree
+from anyrnn._errors import describe
+from anyrnn._tree import Structure
+
+
+class Form(NamedTuple):
+    """How the cell's arguments nest. A step's inputs are the leaves of `x`, then those of `context`."""
+
+    x: Structure
+    context: Structure
+    state: Structure
+
+    def input_names(self) -> list[str]:
+        return _tree.paths(self.x, "x") + _tree.paths(self.context, "context")
+
+
+class Stepped(NamedTuple):
+    outputs: list[Tensor]
+    structure: Structure  # of the outputs
+    state: list[Tensor]
+
+
+@dataclass(slots=True)
+class Operands:
+    """The tensors of one scan, flat."""
+
+    inputs: list[Tensor]  # [T, B, ...]; context is among them, repeated over time by a stride of 0
+    state: list[Tensor]  # [B, ...]
+    initial: list[Tensor]  # [B, ...], or empty where a start means zeros
+
+
+class StateMismatch(ValueError):
+    """The cell ran, but its result is not a next state for the state it was given."""
+
+
+def invoke(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Any) -> Any:
+    leaves = iter(inputs)
+    x = _tree.unflatten(form.x, leaves)
+    context = _tree.unflatten(form.context, leaves)
+    return cell(x, state) if context is None else cell(x, state, context=context)
+
+
+def take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
+    given = _tree.unflatten(form.state, state)
+    result = invoke(cell, form, inputs, given)
+    # No result fits both forms: a state cannot nest like a pair that holds itself.
+    if (following := _as_state(result, form, state)) is not None:
+        return Stepped(_tree.flatten(result, "the cell's result")[0][:1], _tree.LEAF, following)
+    if is_pair(result) and (following := _as_state(result[1], form, state)) is not None:
+        outputs, structure = _tree.flatten(result[0], "the cell's output")
+        rows = inputs[0].shape[0]
+        for name, output in zip(_tree.paths(structure, "output"), outputs):
+            if output.shape[:1] != (rows,):
+                raise StateMismatch(
+                    f"the cell's {name} must be row first, but for {rows} rows it is {describe(output)}"
+                )
+        return Stepped(outputs, structure, following)
+    raise StateMismatch(
+        f"the cell must return its next state, or (output, next state), nested and shaped like state = "
+        f"{sketch(given)}, but returned {sketch(result)}; check state, or the cell's initial_state"
+    )
+
+
+def is_pair(result: Any) -> bool:
+    return isinstance(result, (tuple, list)) and len(result) == 2
+
+
+def _as_state(tree: Any, form: Form, state: Sequence[Tensor]) -> list[Tensor] | None:
+    leaves = _tree.flatten_like(form.state, tree)
+    if leaves is None or any(new.shape != old.shape for new, old in zip(leaves, state)):
+        return None
+    return leaves
+
+
+def sketch(tree: Any) -> str:
+    """A nested value with each tensor shown as its dtype and shape."""
+    if isinstance(tree, Tensor):
+        return describe(tree)
+    if isinstance(tree, (tuple, list)):
+        return f"({', '.join(map(sketch, tree))})"
+    if isinstance(tree, dict):
+        return f"{{{', '.join(f'{key!r}: {sketch(item)}' for key, item in tree.items())}}}"
+    return "None" if tree is None else type(tree).__name__
+
+
+def gradients(
+    results: Sequence[Tensor],
+    upstream: Sequence[Tensor | None],
+    sources: Sequence[Tensor],
+    create_graph: bool = False,
+) -> list[Tensor | None]:
+    """`torch.autograd.grad`, with None wherever no gradient comes or goes."""
+    pairs = [
+        (result, grad) for result, grad in zip(results, upstream) if grad is not None and result.requires_grad
+    ]
+    wanted = [source for source in sources if source.requires_grad]
+    if not pairs or not wanted:
+        return [None] * len(sources)
+    used, grads = zip(*pairs)
+    found = iter(torch.autograd.grad(used, wanted, grads, allow_unused=True, create_graph=create_graph))
+    return [next(found) if source.requires_grad else None for source in sources]

@@ -1,0 +1,137 @@
+"""Questions about a cell that only a trial run can answer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from anyrnn import _tree
+from anyrnn._cell.call import Form, Operands, Stepped, invoke, is_pair, sketch, take_step
+from anyrnn._cell.samples import Sampler, Slot
+from anyrnn._cell.sandbox import trial
+from anyrnn._errors import dtype_name, first_line
+from anyrnn._tree import Structure
+
+# With two rows, `h, c = state` would also unpack a single tensor.
+ROWS = 3
+
+# What torch raises for arguments that do not fit. Anything else is the cell's own affair.
+MISFITS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
+
+
+class ZeroState(NamedTuple):
+    structure: Structure
+    slots: tuple[Slot, ...]
+
+
+def check_fit(cell: nn.Module, form: Form, operands: Operands) -> Stepped:
+    """One step on made-up rows, with no effect on the cell. Raises if the arguments do not fit it."""
+    sampler = Sampler()
+    inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
+    state = [sampler.rows(Slot.of(leaf), ROWS) for leaf in operands.state]
+    with torch.no_grad(), trial(cell, sampler.weight) as run:
+        return first_step(run.cell, form, inputs, state)
+
+
+def first_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
+    """A step whose failure is put in terms of scan's arguments."""
+    try:
+        return take_step(cell, form, inputs, state)
+    except MISFITS as error:
+        if type(error) not in MISFITS:  # out of memory, or an exception class of the user's own
+            raise
+        raise _blame(cell, form, inputs, state, error) from error
+
+
+def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> ZeroState:
+    """The state of a cell that has no `initial_state`, read from what `cell(x, None)` returns."""
+    sampler = Sampler()
+    samples = [sampler.rows(slot, ROWS) for slot in inputs]
+    name = type(cell).__name__
+    advice = f"give {name} a method initial_state(n) that returns the state of n rows, or pass state="
+
+    def attempt(state: Any) -> Any:
+        with torch.no_grad(), trial(cell, Sampler().weight) as run:
+            return invoke(run.cell, form, [sample.clone() for sample in samples], state)
+
+    try:
+        result = attempt(None)
+    except (*MISFITS, AttributeError) as error:
+        if misfit := _find_misfit(cell, form.input_names(), inputs):
+            raise misfit from error
+        x = _tree.unflatten(form.x, samples)
+        raise ValueError(
+            f"state is None and {name}(x, None) failed for x = {sketch(x)}, {ROWS} rows of one step "
+            f"({first_line(error)}); check the shape of x, and if the cell needs a state, {advice}"
+        ) from error
+
+    readings = []
+    for candidate in [result, result[1]] if is_pair(result) else [result]:
+        try:
+            leaves, structure = _tree.flatten(candidate, "state")
+            if leaves and all(leaf.shape[:1] == (ROWS,) for leaf in leaves):
+                again = attempt(_tree.unflatten(structure, map(torch.zeros_like, leaves)))
+                if sketch(again) == sketch(result):
+                    readings.append((ZeroState(structure, tuple(map(Slot.of, leaves))), again))
+        except (*MISFITS, AttributeError, KeyError):
+            continue
+    if len(readings) != 1:
+        problem = "could be a state or (output, state)" if readings else "is no state that it takes back"
+        raise ValueError(
+            f"state is None, and {name}(x, None) returns {sketch(result)}, which {problem}; {advice}"
+        )
+    zero_state, from_zeros = readings[0]
+    if not all(map(_alike, _tree.flatten(result, "state")[0], _tree.flatten(from_zeros, "state")[0])):
+        raise ValueError(f"state is None, and {name} does not treat a state of None as zeros; {advice}")
+    return zero_state
+
+
+def _alike(left: Tensor, right: Tensor) -> bool:
+    return left.is_meta or torch.allclose(left, right, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+def _find_misfit(cell: nn.Module, names: Sequence[str], slots: Sequence[Slot]) -> Exception | None:
+    """Once a step has failed: an error for the argument whose device or dtype is not the weights'."""
+    weights = [weight for weight in cell.parameters() if weight.is_floating_point()]
+    if not weights:
+        return None
+    weight = weights[0]
+    for name, slot in zip(names, slots):
+        if all(slot.device != other.device for other in weights):
+            return ValueError(
+                f"{name} is on {slot.device}, but the cell's weights are on {weight.device}; move one with .to()"
+            )
+    floats = [(name, slot) for name, slot in zip(names, slots) if slot.dtype.is_floating_point]
+    for name, slot in floats:
+        if all(slot.dtype != other.dtype for other in weights):
+            return TypeError(
+                f"{name} is {dtype_name(slot.dtype)}, but the cell's weights are {dtype_name(weight.dtype)}; "
+                "convert one with .to()"
+            )
+    return None
+
+
+def _blame(
+    cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor], error: Exception
+) -> Exception:
+    input_slots = [Slot.of(leaf) for leaf in inputs]
+    names = form.input_names() + _tree.paths(form.state, "state")
+    if misfit := _find_misfit(cell, names, input_slots + [Slot.of(leaf) for leaf in state]):
+        return misfit
+    given = sketch(_tree.unflatten(form.state, state))
+    try:
+        zero_state = find_zero_state(cell, form, input_slots)
+        zeros = [slot.zeros(len(inputs[0])) for slot in zero_state.slots]
+        expected = sketch(_tree.unflatten(zero_state.structure, zeros))
+    except MISFITS:
+        expected = given
+    if expected != given:
+        return ValueError(
+            f"state must be {expected} for this cell, but is {given}; pass None to start from zeros"
+        )
+    shown = ", ".join(f"{name} = {sketch(leaf)}" for name, leaf in zip(names, inputs))
+    return ValueError(
+        f"{type(cell).__name__} failed on one step of {shown} with state = {given} ({first_line(error)}); "
+        "check that x is [T, B, ...] and state is [B, ...], with the sizes and dtypes that the cell expects"
+    )

@@ -1,0 +1,52 @@
+"""A structural copy of a cell that holds other tensors, so that trial runs never touch the user's object."""
+
+import copy
+import functools
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Copies modules and the containers they hold, calling `swap` once for each tensor. The rest is shared."""
+    copies: dict[int, Any] = {}
+
+    def visit(value: Any) -> Any:
+        if id(value) not in copies:
+            copies[id(value)] = build(value)
+        return copies[id(value)]
+
+    def build(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return swap(value)
+        # Mutable values are registered before they are filled, because they may lead back to themselves.
+        if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+            module = copies[id(value)] = object.__new__(type(value))
+            vars(module).update({name: visit(item) for name, item in vars(value).items()})
+            vars(module).pop("_compiled_call_impl", None)  # would call the original
+            return module
+        if isinstance(value, (dict, list, deque)):
+            container = copies[id(value)] = copy.copy(value)
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if (new := visit(item)) is not item:
+                    container[key] = new
+            return container
+        if type(value) is set:
+            return set(value)
+        if type(value) is tuple:
+            return tuple(map(visit, value))
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(map(visit, value))
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, visit(value.__self__))
+        if type(value) is functools.partial:
+            return functools.partial(visit(value.func), *visit(value.args), **visit(value.keywords))
+        return value
+
+    replica: nn.Module = visit(cell)
+    copies.clear()  # the closures form a cycle, which would keep the tensors until the next collection
+    return replica

@@ -1,0 +1,49 @@
+"""Made-up tensors for trial runs. They come from a generator of their own, so the user's seed is untouched."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Slot(NamedTuple):
+    """What one row of a tensor looks like."""
+
+    features: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: Tensor, leading: int = 1) -> "Slot":
+        return Slot(tuple(tensor.shape[leading:]), tensor.dtype, tensor.device)
+
+    def empty(self, rows: int) -> Tensor:
+        return torch.empty((rows, *self.features), dtype=self.dtype, device=self.device)
+
+    def zeros(self, *leading: int) -> Tensor:
+        return torch.zeros((*leading, *self.features), dtype=self.dtype, device=self.device)
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def _uniform(self, shape: tuple[int, ...], low: float, high: float) -> Tensor:
+        values = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        return values * (high - low) + low
+
+    def rows(self, slot: Slot, count: int, signed: bool = False) -> Tensor:
+        """Unless `signed`, the values suit logarithms, roots and probabilities. Integers are 0, a valid index."""
+        if slot.dtype.is_floating_point or slot.dtype.is_complex:
+            values = self._uniform((count, *slot.features), -0.9 if signed else 0.1, 0.9)
+            return values.to(slot.device, slot.dtype)
+        if slot.dtype is torch.bool:
+            return (self._uniform((count, *slot.features), 0, 1) < 0.5).to(slot.device)
+        return slot.zeros(count)
+
+    def weight(self, tensor: Tensor) -> Tensor:
+        """A copy with no zeros, because a weight that starts at zero would hide whatever it multiplies."""
+        copy = tensor.detach().clone()
+        if not copy.is_floating_point() or copy.layout is not torch.strided:
+            return copy
+        return torch.where(copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy), copy)

@@ -1,0 +1,201 @@
+"""Builds nodes, simplifying as it goes. Equal nodes are one object.
+
+No rule reorders arithmetic or assumes finite values, so results round as the user's own code does.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyrnn._compiler.ir import Kind, Node, Shape, TorchCall
+from anyrnn._compiler.kinds import MIXES_ROWS, result_kind
+from anyrnn._compiler.ops import POINTWISE, REDUCTIONS
+from anyrnn._compiler.views import Layout, squeeze
+from anyrnn._errors import NotFusable
+
+MAX_NODES = 5000
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[Any, ...], Node] = {}
+        self.source = ""  # given to new nodes
+
+    def _node(
+        self,
+        op: str,
+        args: Sequence[Node],
+        params: Any,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        kind: Kind | None = None,
+    ) -> Node:
+        kind = kind or result_kind(op, args)
+        # By `repr`, NaN equals itself and -0.0 differs from 0.0.
+        key = (op, tuple(args), repr(params), squeeze(shape), dtype, kind)
+        if key not in self._nodes:
+            if len(self._nodes) >= MAX_NODES:
+                raise NotFusable(f"takes the step past the limit of {MAX_NODES} operations")
+            if 0 in shape and kind is Kind.ROW:
+                raise NotFusable("has a tensor with no features")
+            self._nodes[key] = Node(
+                op, tuple(args), params, squeeze(shape), dtype, kind, len(self._nodes), self.source
+            )
+        return self._nodes[key]
+
+    def input(self, role: str, position: int, shape: Sequence[int], dtype: torch.dtype) -> Node:
+        kind = Kind.SHARED if role == "weights" else Kind.ROW
+        return self._node("input", (), (role, position), shape, dtype, kind)
+
+    def const(self, value: float, shape: Sequence[int], dtype: torch.dtype, kind: Kind = Kind.SHARED) -> Node:
+        if dtype is torch.bool:
+            value = bool(value)
+        elif dtype.is_floating_point:
+            value = float(value)
+        elif dtype.is_complex or not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
+            raise NotFusable(f"uses the constant {value} as {dtype}")
+        else:
+            value = int(value)
+        return self._node("const", (), value, shape, dtype, Kind.ROW if kind is Kind.ROW else Kind.SHARED)
+
+    def zeros_like(self, node: Node) -> Node:
+        return self.const(0, node.shape, node.dtype, node.kind)
+
+    def for_each_row(self, node: Node) -> Node:
+        if node.kind is Kind.SUMMED:
+            raise NotFusable(MIXES_ROWS)
+        if node.op == "const":
+            return self.const(node.params, node.shape, node.dtype, Kind.ROW)
+        return (
+            node
+            if node.kind is Kind.ROW
+            else self._node("copy", [node], None, node.shape, node.dtype, Kind.ROW)
+        )
+
+    def dense(self, node: Node) -> Node:
+        """The same value, with each row's elements next to each other in memory."""
+        return self.pointwise("copy", node) if node.op == "view" and not node.params.is_dense else node
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        if node.dtype is dtype:
+            return node
+        if node.kind is Kind.SUMMED and not dtype.is_floating_point:
+            raise NotFusable(MIXES_ROWS)
+        if node.equals(0) or node.equals(1):
+            return self.const(node.params, node.shape, dtype, node.kind)
+        return self._node("cast", [node], None, node.shape, dtype)
+
+    def pointwise(self, op: str, *args: Node) -> Node:
+        assert all(arg.shape == args[0].shape for arg in args), (op, args)
+        kind = result_kind(op, args)
+        simpler = self._simplify(op, args)
+        if simpler is not None:
+            return self.for_each_row(simpler) if kind is Kind.ROW else simpler
+        dtype = torch.bool if POINTWISE[op].compares else args[-1].dtype
+        return self._node(op, args, None, args[0].shape, dtype, kind)
+
+    def _simplify(self, op: str, args: Sequence[Node]) -> Node | None:
+        identity = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
+        if identity is not None and args[1].equals(identity):
+            return args[0]
+        if identity is not None and op in ("add", "mul") and args[0].equals(identity):
+            return args[1]
+        if (
+            op == "add"
+            and all(map(_is_flat_cat, args))
+            and any(part.equals(0) for arg in args for part in arg.args)
+        ):
+            # The gradients of slices arrive padded with zeros; adding them part by part makes one join.
+            edges = sorted({edge for arg in args for edge in _edges(arg)})
+            layouts = [Layout.dense([stop - start], start) for start, stop in itertools.pairwise(edges)]
+            parts = [self.pointwise("add", *(self.view(arg, layout) for arg in args)) for layout in layouts]
+            return self.cat(parts, 1, args[0].shape)
+        return None
+
+    def view(self, source: Node, layout: Layout) -> Node:
+        layout = layout.squeezed()
+        if layout == Layout.dense(source.shape):
+            return source
+        if source.op == "const":
+            return self.const(source.params, layout.shape, source.dtype, source.kind)
+        if source.op == "view":
+            composed = layout.through(source.params)
+            if composed is not None:
+                return self.view(source.args[0], composed)
+            source = self.pointwise("copy", source)
+        elif _is_flat_cat(source) and (simpler := self._view_of_parts(source, layout)) is not None:
+            return simpler
+        return self._node("view", [source], layout, layout.shape, source.dtype)
+
+    def _view_of_parts(self, joined: Node, layout: Layout) -> Node | None:
+        pieces = []
+        for part, start in zip(joined.args, _edges(joined)):
+            first, last = max(layout.offset - start, 0), min(layout.end - start, part.size)
+            if last - first == layout.end - layout.offset:
+                return self.view(part, layout._replace(offset=first))
+            if first < last:
+                pieces.append((part, Layout.dense([last - first], first)))
+        if layout.is_dense and math.prod(layout.shape) < joined.size:
+            return self.cat([self.view(*piece) for piece in pieces], 1, layout.shape)
+        return None
+
+    def reshape(self, source: Node, shape: Sequence[int]) -> Node:
+        return self.view(source, Layout.dense(shape))
+
+    def cat(self, parts: Sequence[Node], outer: int, shape: Sequence[int]) -> Node:
+        if outer == 1:
+            parts = [piece for part in parts for piece in (part.args if _is_flat_cat(part) else [part])]
+        kind = result_kind("cat", parts)
+        if kind is Kind.ROW:
+            parts = [self.for_each_row(part) for part in parts]
+        if len(parts) == 1:
+            return self.reshape(parts[0], shape)
+        if all(part.equals(0) for part in parts):
+            return self.const(0, shape, parts[0].dtype, kind)
+        return self._node("cat", parts, outer, shape, parts[0].dtype, kind)
+
+    def reduce(self, op: str, source: Node, kept: Shape) -> Node:
+        """Reduces what remains of `source` behind its leading dimensions `kept`."""
+        count = source.size // math.prod(kept)
+        source = self.reshape(source, (*kept, count))
+        return source if count == 1 else self._node(op, [source], None, kept, source.dtype)
+
+    def matmul(self, rows: Node, weight: Node, m: int, k: int, n: int) -> Node:
+        if weight.kind is not Kind.SHARED:
+            raise NotFusable(MIXES_ROWS)
+        return self._node("matmul", [self.dense(rows), weight], (m, k, n), (m, n), rows.dtype)
+
+    def outer(self, left: Node, right: Node, m: int, k: int, n: int) -> Node:
+        return self._node("outer", [self.dense(left), self.dense(right)], (m, k, n), (k, n), left.dtype)
+
+    def total(self, rows: Node) -> Node:
+        return self._node("total", [self.dense(rows)], None, rows.shape, rows.dtype)
+
+    def torch_call(
+        self, call: TorchCall, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype
+    ) -> Node:
+        return self._node("torch", args, call, shape, dtype)
+
+    def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
+        """The op of `node` on other arguments."""
+        self.source = node.source
+        if node.op == "view":
+            return self.view(args[0], node.params)
+        if node.op == "cat":
+            return self.cat(args, node.params, node.shape)
+        if node.op in POINTWISE and node.op != "cast":
+            return self.pointwise(node.op, *args)
+        if node.op != "torch" and node.op not in REDUCTIONS:
+            args = [self.dense(arg) if arg.kind is Kind.ROW else arg for arg in args]
+        return self._node(node.op, args, node.params, node.shape, node.dtype)
+
+
+def _is_flat_cat(node: Node) -> bool:
+    return node.op == "cat" and node.params == 1
+
+
+def _edges(joined: Node) -> list[int]:
+    return [0, *itertools.accumulate(part.size for part in joined.args)]

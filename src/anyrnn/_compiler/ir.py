@@ -1,0 +1,123 @@
+"""One node type for the whole step, forward and backward.
+
+A node's `shape` is that of one row and has no dimension of size 1. Its elements have a flat, row-major
+order, which is all that views, joins and products refer to.
+
+| op                  | args       | params         | meaning                                           |
+|---------------------|------------|----------------|---------------------------------------------------|
+| input               |            | role, position | see `Step`                                        |
+| const               |            | value          | the same number everywhere                        |
+| a name in POINTWISE | same shape |                | element by element                                |
+| view                | source     | `Layout`       | slice, transpose, broadcast or reshape            |
+| cat                 | parts      | outer          | each part as `[outer, -1]`, joined side by side   |
+| a name in REDUCTIONS| source     |                | over the last dimension                           |
+| matmul              | row, shared| m, k, n        | `[m, k] @ [k, n]`                                 |
+| outer               | row, row   | m, k, n        | `[m, k].T @ [m, n]`, summed over rows             |
+| total               | row        |                | summed over rows                                  |
+| torch               | any        | `TorchCall`    | an op left to torch; never on rows                |
+"""
+
+import enum
+import math
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from anyrnn._errors import dtype_name
+
+Shape = tuple[int, ...]
+
+
+class Kind(enum.Enum):
+    """How a value relates to the batch. That every node has one is the proof that rows are independent."""
+
+    SHARED = "shared"  # the same for all rows and steps: weights, and what follows from them alone
+    ROW = "row"  # one for each row
+    SUMMED = "summed"  # a sum over rows, which may as well run over steps too: a weight's gradient
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    op: str
+    args: tuple["Node", ...]
+    params: Any
+    shape: Shape
+    dtype: torch.dtype
+    kind: Kind
+    index: int  # grows from arguments to results
+    source: str  # the user's file and line
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def base(self) -> "Node":
+        """The node whose memory this one reads."""
+        return self.args[0] if self.op == "view" else self
+
+    def equals(self, value: float) -> bool:
+        return self.op == "const" and bool(self.params == value)
+
+    def __repr__(self) -> str:
+        parts = [f"v{arg.index}" for arg in self.args] + ([] if self.params is None else [str(self.params)])
+        type_name = f"{self.kind.value} {dtype_name(self.dtype)}{list(self.shape)}"
+        return f"v{self.index}: {type_name} = {self.op}({', '.join(parts)})"
+
+
+class Argument(NamedTuple):
+    """In a `TorchCall`, the place of one of the node's arguments."""
+
+    position: int
+    shape: Shape
+
+
+@dataclass(frozen=True, repr=False)
+class TorchCall:
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: int | None = None  # which one, if there are several
+
+    def __repr__(self) -> str:
+        return f"{self.function}{self.args}{self.kwargs or ''}{'' if self.result is None else [self.result]}"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A traced step. A gradient is None where there is none; without autograd all of them are."""
+
+    # Inputs, with these field names as their roles.
+    weights: list[Node]
+    inputs: list[Node]
+    state: list[Node]
+    output_grads: list[Node | None]
+    next_state_grads: list[Node | None]
+    # Results.
+    outputs: list[Node]
+    next_state: list[Node]
+    weight_grads: list[Node | None]
+    input_grads: list[Node | None]
+    state_grads: list[Node | None]
+
+    def results(self) -> list[Node | None]:
+        return [*self.outputs, *self.next_state, *self.weight_grads, *self.input_grads, *self.state_grads]
+
+
+def ancestors(roots: Iterable[Node | None], given: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they need, arguments first. The search does not look behind `given` nodes."""
+    found = {root for root in roots if root is not None}
+    pending = list(found)
+    while pending:
+        node = pending.pop()
+        if node not in given:
+            fresh = set(node.args) - found
+            found |= fresh
+            pending += fresh
+    return sorted(found, key=lambda node: node.index)

@@ -1,0 +1,123 @@
+"""Chooses how a checked call runs, and runs it."""
+
+import os
+import sys
+import types
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from anyrnn._arguments import Call
+from anyrnn._autograd import run_compiled
+from anyrnn._backends.cpu.runner import CpuRunner
+from anyrnn._backends.runner import Runner
+from anyrnn._backends.staged import StagedRunner
+from anyrnn._capture.capture import Capture
+from anyrnn._capture.environment import find_obstacle
+from anyrnn._capture.registry import acquaintance
+from anyrnn._capture.signature import Signature
+from anyrnn._cell.call import Stepped
+from anyrnn._cell.probe import check_fit
+from anyrnn._cell.samples import Slot
+from anyrnn._errors import NotFusable
+from anyrnn._reference import run_reference
+
+_NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+
+class Route(NamedTuple):
+    capture: Capture | None
+    runner: Runner | None  # None for the reference loop
+    reason: str | None  # why it is not generated kernels
+
+
+def run(call: Call, backend: str) -> Stepped:
+    """`backend` may also be "staged", which is not public."""
+    route = choose(call, backend)
+    if route.capture and route.runner:
+        return run_compiled(route.capture, route.runner, call.recognised.weights, call.operands, call.grid)
+    stepped = run_reference(call.cell, call.form, call.operands, call.grid)
+    # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
+    if backend == "auto" and not (known := acquaintance(call.cell)).warned:
+        known.warned = True
+        message = (
+            f"anyrnn runs {type(call.cell).__name__} in the reference loop, which is right but slow, because "
+            f'{route.reason}. Pass backend="reference" to choose that without this warning.'
+        )
+        warnings.warn(message, stacklevel=_callers_level())
+    return stepped
+
+
+def choose(call: Call, backend: str) -> Route:
+    if backend == "reference":
+        return Route(None, None, 'backend="reference" was asked for')
+    try:
+        capture = _capture(call)
+        if backend == "staged":
+            return Route(capture, _staged(capture), None)
+        kernels = _kernels(capture)
+        if isinstance(kernels, CpuRunner):
+            reason = None if backend == "fused" else kernels.drawback(call.grid)
+            return Route(capture, _staged(capture) if reason else kernels, reason)
+        if backend == "fused":
+            raise NotFusable(kernels)
+        return Route(capture, _staged(capture), kernels)
+    except NotFusable as refusal:
+        reason = str(refusal)
+    if backend == "auto":
+        return Route(None, None, reason)
+    check_fit(call.cell, call.form, call.operands)
+    raise NotFusable(
+        f'{type(call.cell).__name__} cannot be fused, because {reason}. Use backend="auto" to run it anyway.'
+    )
+
+
+def _capture(call: Call) -> Capture:
+    operands, weights = call.operands, call.recognised.weights
+    if call.recognised.unsettled:
+        raise NotFusable(
+            f"{call.recognised.unsettled} keeps changing between calls, and each change needs a new trace; "
+            "hold a number that changes in a buffer"
+        )
+    device = operands.inputs[0].device
+    tensors = weights + operands.inputs + operands.state + operands.initial
+    if obstacle := call.recognised.profile.obstacle or find_obstacle(tensors, device):
+        raise NotFusable(obstacle)
+    grad = torch.is_grad_enabled()
+    signature = Signature(
+        call.form,
+        tuple([Slot.of(leaf, 2) for leaf in operands.inputs]),
+        tuple([Slot.of(leaf) for leaf in operands.state]),
+        grad,
+        grad and any(tensor.requires_grad for tensor in tensors),
+        tuple([grad and leaf.requires_grad for leaf in operands.inputs]),
+        tuple([grad and weight.requires_grad for weight in weights]),
+        torch.get_default_dtype(),
+    )
+    return call.recognised.profile.capture(call.cell, weights, signature, call.grid.rows)
+
+
+def _kernels(capture: Capture) -> CpuRunner | str:
+    if "cpu" not in capture.runners:
+        try:
+            capture.runners.setdefault("cpu", CpuRunner(capture))
+        except NotFusable as refusal:
+            capture.runners["cpu"] = str(refusal)
+    kernels: CpuRunner | str = capture.runners["cpu"]
+    return kernels
+
+
+def _staged(capture: Capture) -> StagedRunner:
+    staged: StagedRunner = capture.runners.get("staged") or capture.runners.setdefault(
+        "staged", StagedRunner(capture)
+    )
+    return staged
+
+
+def _callers_level() -> int:
+    level = 1
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        level, frame = level + 1, frame.f_back
+    return level

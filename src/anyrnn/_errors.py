@@ -1,0 +1,23 @@
+"""The package's own exception, and the wording that messages share."""
+
+import torch
+
+
+class NotFusable(RuntimeError):
+    """Raised by `backend="fused"` when a call cannot run as generated kernels. The message says why."""
+
+    __module__ = "anyrnn"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(tensor: torch.Tensor) -> str:
+    """For example `float32[128, 8, 32]`."""
+    place = "" if tensor.device.type == "cpu" else f" on {tensor.device}"
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{place}"
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

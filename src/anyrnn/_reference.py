@@ -1,0 +1,124 @@
+"""The plain PyTorch loop: the specification of `scan`, and the way every cell can run."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from anyrnn._cell.call import Form, Operands, Stepped, take_step
+from anyrnn._cell.probe import check_fit, first_step
+from anyrnn._layout import Flags, Grid
+
+
+def run_reference(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
+    """Calls the cell once for each step, on the rows that take it. The outputs are `[T, B, ...]`."""
+    inside = grid.inside()
+    taken = inside if grid.mask is None else inside & grid.mask
+    inputs = [leaf.unbind(0) for leaf in operands.inputs]
+    initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state]
+
+    def cross_boundary(t: int, state: list[Tensor]) -> list[Tensor]:
+        if grid.detach is not None:
+            state = _select(grid.detach[t] & inside[t], [leaf.detach() for leaf in state], state)
+        if grid.starts is not None:
+            state = _select(grid.starts[t] & inside[t], initial, state)
+        return state
+
+    state = operands.state
+    outputs: _Outputs | None = None
+    for t in reversed(range(grid.steps)) if grid.reverse else range(grid.steps):
+        if not grid.reverse:
+            state = cross_boundary(t, state)
+        if taken[t].any():
+            rows = None if taken[t].all() else torch.from_numpy(np.flatnonzero(taken[t]))
+            # The cell gets copies, so one that works in place changes neither the caller's tensors nor `y`.
+            arguments = _take([leaf[t] for leaf in inputs], rows), _take(state, rows)
+            stepped = take_step(cell, form, *arguments) if outputs else first_step(cell, form, *arguments)
+            outputs = outputs or _Outputs(stepped, grid)
+            outputs.put(t, rows, stepped.outputs)
+            state = [_put(old, rows, new) for old, new in zip(state, stepped.state)]
+        if grid.reverse and t > 0:
+            state = cross_boundary(t, state)
+
+    if outputs is None:
+        return _without_steps(cell, form, operands, grid, state)
+    y = outputs.finish()
+    return Stepped(_tie(y, operands.initial), outputs.structure, _tie(state, operands.initial))
+
+
+class _Outputs:
+    """Gathers `y`: stacked at the end under autograd, and otherwise written in place as it comes."""
+
+    def __init__(self, first: Stepped, grid: Grid) -> None:
+        self.structure = first.structure
+        self._grid = grid
+        self._blanks = [leaf.new_zeros((grid.rows, *leaf.shape[1:])) for leaf in first.outputs]
+        self._steps: dict[int, list[Tensor]] = {}
+        self._whole = None
+        if not torch.is_grad_enabled():
+            shape = (grid.rows, grid.steps) if grid.batch_first else (grid.steps, grid.rows)
+            self._whole = [
+                self._time_first(leaf.new_zeros((*shape, *leaf.shape[1:]))) for leaf in first.outputs
+            ]
+
+    def _time_first(self, sequence: Tensor) -> Tensor:
+        return sequence.transpose(0, 1) if self._grid.batch_first else sequence
+
+    def put(self, t: int, rows: Tensor | None, outputs: list[Tensor]) -> None:
+        padded = [_put(blank, rows, output) for blank, output in zip(self._blanks, outputs)]
+        if self._whole is None:
+            self._steps[t] = padded
+        else:
+            for sequence, output in zip(self._whole, padded):
+                sequence[t] = output
+
+    def finish(self) -> list[Tensor]:
+        if self._whole is not None:
+            return self._whole
+        steps = [self._steps.get(t, self._blanks) for t in range(self._grid.steps)]
+        return [self._time_first(torch.stack(leaf, int(self._grid.batch_first))) for leaf in zip(*steps)]
+
+
+def _without_steps(
+    cell: nn.Module, form: Form, operands: Operands, grid: Grid, state: list[Tensor]
+) -> Stepped:
+    stepped = check_fit(cell, form, operands)
+    y = [
+        grid.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs
+    ]
+    sources = [*operands.inputs, *operands.initial, *cell.parameters()]
+    return Stepped(_tie(y, sources), stepped.structure, _tie([leaf.clone() for leaf in state], sources))
+
+
+def _tie(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+    """Gives the sources a gradient of zero rather than none, so that backward works and DDP does not wait."""
+    nothing = [leaf.unsqueeze(0)[:0].sum().real for leaf in sources if leaf.requires_grad]
+    if not nothing or not torch.is_grad_enabled():
+        return results
+    return [
+        leaf + sum(zero.to(leaf) for zero in nothing) if leaf.is_floating_point() else leaf
+        for leaf in results
+    ]
+
+
+def _take(leaves: Sequence[Tensor], rows: Tensor | None) -> list[Tensor]:
+    return [leaf.clone() if rows is None else leaf.index_select(0, rows.to(leaf.device)) for leaf in leaves]
+
+
+def _put(old: Tensor, rows: Tensor | None, new: Tensor) -> Tensor:
+    if rows is None:
+        return new
+    dtype = torch.promote_types(old.dtype, new.dtype)  # they differ under autocast
+    return old.to(dtype).index_copy(0, rows.to(old.device), new.to(dtype))
+
+
+def _select(rows: Flags, chosen: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    """A selection and never a product, so that a NaN on the other side stays there."""
+    if not rows.any():
+        return others
+    flags = torch.from_numpy(rows)
+    return [
+        torch.where(flags.to(old.device).view(-1, *[1] * (old.dim() - 1)), new, old)
+        for new, old in zip(chosen, others)
+    ]

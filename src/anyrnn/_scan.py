@@ -1,0 +1,79 @@
+"""The public `scan`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyrnn import _tree
+from anyrnn._arguments import Call, read_call
+from anyrnn._cell.call import Stepped
+from anyrnn._dispatch import run
+
+
+def scan(
+    cell: nn.Module,
+    x: Any,
+    state: Any = None,
+    *,
+    lengths: Any = None,
+    mask: Any = None,
+    starts: Any = None,
+    detach: Any = None,
+    context: Any = None,
+    reverse: bool = False,
+    batch_first: bool = False,
+    backend: str = "auto",
+) -> tuple[Any, Any]:
+    """Runs a cell over time, and returns its output at every step and each row's last state.
+
+    >>> import torch, anyrnn
+    >>> cell = torch.nn.LSTMCell(4, 16)
+    >>> y, (h, c) = anyrnn.scan(cell, torch.randn(10, 3, 4), lengths=[10, 2, 7])
+    >>> y.shape, bool((h[1] == y[1, 1]).all())
+    (torch.Size([10, 3, 16]), True)
+
+    For each row `b` alone, it means::
+
+        s = state[b]
+        for t in range(lengths[b]):
+            if detach[t, b]: s = s.detach()
+            if starts[t, b]: s = initial_state
+            if mask[t, b]:   y[t, b], s = cell(x[t, b], s)
+        state[b] = s
+
+    Steps not taken give zeros in `y`, and their `x` has no effect even when it is NaN.
+
+    Args:
+        cell: A module that takes one step, as `state = cell(x, state)` or `output, state = cell(x, state)`.
+        x: `[T, B, ...]`: a tensor, or a tuple, named tuple or dict of them.
+        state: `[B, ...]`, nested as the cell takes it. By default `cell.initial_state(B)`, or else zeros.
+        lengths: `[B]` integers, as a list, array or tensor.
+        mask: `[T, B]` flags: the step is taken. Flags are bools, or numbers that are all 0 or 1.
+        starts: `[T, B]` flags: a new sequence begins with this step.
+        detach: `[T, B]` flags: no gradient passes from this step to the one before.
+        context: `[B, ...]` tensors that are constant over time, passed on as `cell(x, state, context=...)`.
+        reverse: Runs each row from its own last step. The flags of step `t` still mark the boundary
+            between `t - 1` and `t`, so they act after step `t`.
+        batch_first: `x`, `y` and the flags are `[B, T, ...]`.
+        backend: "auto" takes the fastest way that is right, and warns once if that is the plain loop.
+            "fused" runs generated kernels or raises `NotFusable`. "reference" is the plain loop.
+    """
+    # torch.compile must not trace our own tracing: the scan runs between two of its graphs.
+    eager: Callable[..., tuple[Any, Any]] = (
+        torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
+    )
+    flags = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach}
+    return eager(cell, x, state, backend, context=context, reverse=reverse, batch_first=batch_first, **flags)
+
+
+def _scan(cell: nn.Module, x: Any, state: Any, backend: str, **options: Any) -> tuple[Any, Any]:
+    call = read_call(cell, x, state, backend=backend, **options)
+    return as_given(call, run(call, backend))
+
+
+def as_given(call: Call, stepped: Stepped) -> tuple[Any, Any]:
+    """The results, nested and laid out like the arguments."""
+    outputs = [leaf.transpose(0, 1) for leaf in stepped.outputs] if call.grid.batch_first else stepped.outputs
+    return _tree.unflatten(stepped.structure, outputs), _tree.unflatten(call.form.state, stepped.state)

@@ -1,0 +1,92 @@
+"""Nested tuples, lists, named tuples and dicts of tensors, as a flat list and a hashable structure.
+
+torch's own pytree is private, several times slower, and strict about tuple types and dict order,
+which a state and the cell's next state need not share.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Structure(NamedTuple):
+    kind: type
+    keys: tuple[Any, ...] = ()
+    children: tuple["Structure", ...] = ()
+
+
+LEAF = Structure(Tensor)
+NOTHING = Structure(type(None))
+
+
+def flatten(tree: Any, name: str) -> tuple[list[Tensor], Structure]:
+    """`name` is what an error calls the tree."""
+    leaves: list[Tensor] = []
+    return leaves, _flatten(tree, leaves, name)
+
+
+def _flatten(tree: Any, leaves: list[Tensor], name: str) -> Structure:
+    if isinstance(tree, Tensor):
+        leaves.append(tree)
+        return LEAF
+    if tree is None:
+        return NOTHING
+    if isinstance(tree, (tuple, list)):
+        return Structure(type(tree), (), tuple([_flatten(item, leaves, name) for item in tree]))
+    if isinstance(tree, dict):
+        kind = dict if isinstance(tree, defaultdict) else type(tree)
+        return Structure(kind, tuple(tree), tuple([_flatten(item, leaves, name) for item in tree.values()]))
+    raise TypeError(
+        f"{name} must be a tensor, or a tuple, named tuple or dict of tensors, but holds a value of type "
+        f"{type(tree).__name__}; convert it with torch.as_tensor"
+    )
+
+
+def flatten_like(structure: Structure, tree: Any) -> list[Tensor] | None:
+    """The leaves of `tree` in the order of `structure`, or None if it is nested differently."""
+    if structure.kind is Tensor:
+        return [tree] if isinstance(tree, Tensor) else None
+    if structure == NOTHING:
+        return [] if tree is None else None
+    if issubclass(structure.kind, dict):
+        if not isinstance(tree, dict) or tree.keys() != set(structure.keys):
+            return None
+        tree = [tree[key] for key in structure.keys]
+    elif not isinstance(tree, (tuple, list)) or len(tree) != len(structure.children):
+        return None
+    leaves = []
+    for child, item in zip(structure.children, tree):
+        found = flatten_like(child, item)
+        if found is None:
+            return None
+        leaves += found
+    return leaves
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _unflatten(structure, iter(leaves))
+
+
+def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    kind = structure.kind
+    if kind is Tensor:
+        return next(leaves)
+    if structure == NOTHING:
+        return None
+    items = [_unflatten(child, leaves) for child in structure.children]
+    if issubclass(kind, dict):
+        return kind(dict(zip(structure.keys, items)))
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def paths(structure: Structure, name: str) -> list[str]:
+    """How a user would write each leaf: `state[0]`, `x['obs']`, `state.h`."""
+    if structure.kind is Tensor:
+        return [name]
+    if hasattr(structure.kind, "_fields"):
+        steps = [f".{field}" for field in structure.kind._fields]
+    else:
+        steps = [f"[{key!r}]" for key in structure.keys or range(len(structure.children))]
+    return [path for step, child in zip(steps, structure.children) for path in paths(child, name + step)]
