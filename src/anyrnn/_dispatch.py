@@ -32,14 +32,16 @@ class Route(NamedTuple):
     reason: str | None  # why it is not generated kernels
 
 
-def run(call: Call, backend: str) -> Stepped:
+def run_quietly(call: Call, backend: str) -> Stepped:
     """`backend` may also be "staged", which is not public."""
+    return _follow(choose(call, backend), call)
+
+
+def run(call: Call, backend: str) -> Stepped:
     route = choose(call, backend)
-    if route.capture and route.runner:
-        return run_compiled(route.capture, route.runner, call.recognised.weights, call.operands, call.grid)
-    stepped = run_reference(call.cell, call.form, call.operands, call.grid)
+    stepped = _follow(route, call)
     # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
-    if backend == "auto" and not (known := acquaintance(call.cell)).warned:
+    if route.runner is None and backend == "auto" and not (known := acquaintance(call.cell)).warned:
         known.warned = True
         message = (
             f"anyrnn runs {type(call.cell).__name__} in the reference loop, which is right but slow, because "
@@ -47,6 +49,12 @@ def run(call: Call, backend: str) -> Stepped:
         )
         warnings.warn(message, stacklevel=_callers_level())
     return stepped
+
+
+def _follow(route: Route, call: Call) -> Stepped:
+    if route.capture and route.runner:
+        return run_compiled(route.capture, route.runner, call.recognised.weights, call.operands, call.grid)
+    return run_reference(call.cell, call.form, call.operands, call.grid)
 
 
 def choose(call: Call, backend: str) -> Route:

@@ -37,7 +37,7 @@ class Profile:
         watch = Watch(cell)
         self.guard = watch.guard()
         self.obstacle = watch.obstacle
-        self._weight_names = list(watch.tensors)
+        self.weight_names = list(watch.tensors)
         self._zero_states: dict[Any, ZeroState] = {}
         self._captures: dict[Signature, Capture | str] = {}
 
@@ -64,7 +64,7 @@ class Profile:
         if found is None:
             with _lock:
                 try:
-                    named = dict(zip(self._weight_names, weights))
+                    named = dict(zip(self.weight_names, weights))
                     found = self._captures.get(signature) or capture(cell, named, self.guard, signature, rows)
                 except NotFusable as refusal:
                     found = str(refusal)

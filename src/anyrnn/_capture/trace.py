@@ -24,7 +24,7 @@ from anyrnn._cell.sandbox import trial
 from anyrnn._compiler.graph import Graph
 from anyrnn._compiler.ir import Kind, Node, Step
 from anyrnn._errors import NotFusable, first_line
-from anyrnn._tree import Structure, paths
+from anyrnn._tree import Structure
 
 
 class Trace(NamedTuple):
@@ -124,7 +124,7 @@ class _Tracer:
         ]
         with interceptor:
             stepped = take_step(cell, signature.form, inputs, state)
-        state_names = paths(signature.form.state, "state")
+        state_names = signature.form.state_names()
         for name, old, new in zip(state_names, state, stepped.state):
             if (old.dtype, old.device) != (new.dtype, new.device):
                 raise NotFusable(

@@ -22,6 +22,9 @@ class Form(NamedTuple):
     def input_names(self) -> list[str]:
         return _tree.paths(self.x, "x") + _tree.paths(self.context, "context")
 
+    def state_names(self) -> list[str]:
+        return _tree.paths(self.state, "state")
+
 
 class Stepped(NamedTuple):
     outputs: list[Tensor]

@@ -116,7 +116,7 @@ def _blame(
     cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor], error: Exception
 ) -> Exception:
     input_slots = [Slot.of(leaf) for leaf in inputs]
-    names = form.input_names() + _tree.paths(form.state, "state")
+    names = form.input_names() + form.state_names()
     if misfit := _find_misfit(cell, names, input_slots + [Slot.of(leaf) for leaf in state]):
         return misfit
     given = sketch(_tree.unflatten(form.state, state))

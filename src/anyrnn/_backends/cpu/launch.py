@@ -128,6 +128,7 @@ class Kernel:
         self._finish = Evaluator(sweep.finish, _CPU)
 
         pitches = self.schedule.pitches
+        self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
         tokens = max(BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1), MIN_BLOCK_TOKENS)
         self._block_tokens = min(tokens, MAX_BLOCK_TOKENS)
         self._blocks_per_launch = max(WORK_PER_LAUNCH // (work_per_token(sweep) * self._block_tokens), 1)

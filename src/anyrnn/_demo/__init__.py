@@ -1,0 +1,1 @@
+"""`python -m anyrnn demo`: a byte-level language model."""

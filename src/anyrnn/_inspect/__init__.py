@@ -1,0 +1,1 @@
+"""Tools for looking at what anyrnn does with a cell."""

@@ -1,0 +1,128 @@
+"""`check`: a call's values and gradients against the reference loop in float64."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from anyrnn import _tree
+from anyrnn._arguments import Call, read_call
+from anyrnn._capture.environment import isolated
+from anyrnn._capture.registry import recognise
+from anyrnn._cell.call import Operands, gradients
+from anyrnn._cell.sandbox import trial
+from anyrnn._dispatch import run_quietly
+
+TOLERANCE = 1e-4
+# Some recurrences amplify rounding. Up to this, an error passes if the plain loop's own is of the same order.
+ROUNDING_LIMIT = 1e-2
+
+Results = dict[str, Tensor | None]
+
+
+def check(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> dict[str, float]:
+    """Runs `scan(cell, x, state, **options)` and compares values and every gradient with the float64 loop.
+
+    >>> import torch, anyrnn
+    >>> errors = anyrnn.check(torch.nn.GRUCell(4, 16), torch.randn(10, 3, 4), lengths=[10, 2, 7])
+    >>> max(errors.values()) < 1e-5
+    True
+
+    Returns each tensor's largest error, relative to its largest element, or raises `AssertionError` naming
+    the worst tensor. The cell, its `.grad`s and the random state are left as they were.
+    """
+    with isolated(True):
+        call = read_call(cell, x, state, **options)
+        found = _results(call, options.get("backend", "auto"), wide=False)
+        exact = _results(call, "reference", wide=True)
+        errors = _errors(found, exact)
+        tolerance = max(TOLERANCE, *(10 * _epsilon(value) for value in found.values()))
+        suspects = [name for name, error in errors.items() if error > tolerance]
+        plain = _errors(_results(call, "reference", wide=False), exact) if suspects else {}
+    failures = [name for name in suspects if errors[name] > min(10 * plain[name], ROUNDING_LIMIT)]
+    if failures:
+        worst = max(failures, key=errors.__getitem__)
+        cause = (
+            "the cell itself depends on precision"
+            if 10 * plain[worst] >= errors[worst]
+            else "the fault is anyrnn's"
+        )
+        raise AssertionError(
+            f"{worst} differs from the float64 loop by {errors[worst]:.1e} relative, the worst of "
+            f"{len(failures)} tensors that fail. The plain loop differs by {plain[worst]:.1e}, so {cause}."
+        )
+    return errors
+
+
+def _results(call: Call, backend: str, wide: bool) -> Results:
+    def fresh(tensor: Tensor, requires_grad: bool) -> Tensor:
+        copy = (_widen(tensor) if wide else tensor).detach().clone()
+        return copy.requires_grad_(requires_grad and copy.is_floating_point())
+
+    given = call.operands
+    operands = Operands(
+        *([fresh(leaf, True) for leaf in leaves] for leaves in (given.inputs, given.state, given.initial))
+    )
+    form = call.form
+    sources = dict(zip(form.input_names() + form.state_names(), operands.inputs + operands.state))
+    sources.update(zip(_tree.paths(form.state, "initial_state"), operands.initial))
+    with trial(call.cell, lambda weight: fresh(weight, weight.requires_grad)) as run:
+        sources.update(run.cell.named_parameters())
+        copy = dataclasses.replace(
+            call, cell=run.cell, recognised=recognise(run.cell, True), operands=operands
+        )
+        with _InFloat64() if wide else contextlib.nullcontext():
+            stepped = run_quietly(copy, backend)
+        values = stepped.outputs + stepped.state
+        generator = torch.Generator().manual_seed(0)
+        # bfloat16 numbers are exact in every precision that the runs may have.
+        upstream = [torch.randn(value.shape, generator=generator).bfloat16().to(value) for value in values]
+        grads = gradients(values, upstream, list(sources.values()))
+    names = _tree.paths(stepped.structure, "y") + [f"final {name}" for name in form.state_names()]
+    return dict(zip(names + [f"the gradient of {name}" for name in sources], [*values, *grads]))
+
+
+def _errors(found: Results, exact: Results) -> dict[str, float]:
+    def largest(tensor: Tensor | None) -> float:
+        finite = None if tensor is None else tensor.detach()[tensor.isfinite()]
+        return float(finite.double().abs().max()) if finite is not None and finite.numel() else 0.0
+
+    # A gradient that should be zero comes out as the rounding of the others.
+    floor = 1e-2 * max((largest(value) for name, value in exact.items() if "gradient" in name), default=0.0)
+    errors = {}
+    for name, expected in exact.items():
+        value = found[name]
+        model = value if expected is None else expected
+        if model is None:
+            continue
+        left, right = (torch.zeros_like(model) if side is None else side for side in (value, expected))
+        left, right = left.detach().double(), right.detach().double()
+        difference = torch.where((left == right) | (left.isnan() & right.isnan()), 0, left - right)
+        scale = max(largest(right), floor if "gradient" in name else 0, 1e-30)
+        errors[name] = largest(difference) / scale if difference.isfinite().all() else math.inf
+    return errors
+
+
+def _epsilon(value: Tensor | None) -> float:
+    return torch.finfo(value.dtype).eps if value is not None and value.is_floating_point() else 0.0
+
+
+def _widen(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+class _InFloat64(TorchFunctionMode):
+    """Widens the float32 tensors that a cell makes, or takes from a closure, as it runs."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.rand_like, torch.randn_like):  # in float64 they would draw other numbers
+            kwargs = {"dtype": torch.float32, **kwargs}
+        return _widen(func(*map(_widen, args), **kwargs))

@@ -1,0 +1,105 @@
+"""`explain`: how a call would run, and why."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from anyrnn._arguments import read_call
+from anyrnn._backends.cpu.runner import CpuRunner
+from anyrnn._cell.probe import check_fit
+from anyrnn._compiler.ir import Node
+from anyrnn._compiler.partition import Sweep
+from anyrnn._dispatch import choose
+
+_TITLES = {
+    "once": "once, from the weights alone",
+    "before": "before the loop, many steps at once",
+    "loop": "in the loop",
+    "after": "after the loop, many steps at once",
+    "finish": "once, from the sums over all steps",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it for the whole report."""
+
+    cell: str
+    backend: str  # "fused", "staged" or "reference"
+    reason: str | None  # why it is not "fused"
+    stages: dict[str, list[str]] = field(default_factory=dict)
+    bytes_per_step: int | None = None  # kept for backward, for each step that a row takes
+    code: str = ""  # the kernels, as LLVM IR
+
+    def __repr__(self) -> str:
+        lines = [f"{self.cell}: backend {self.backend}" + (f", because {self.reason}" if self.reason else "")]
+        if self.bytes_per_step is not None:
+            lines.append(f"kept for backward: {self.bytes_per_step} bytes per step of each row")
+        for title, stage in self.stages.items():
+            lines += ["", f"{title}:", *(f"  {line}" for line in stage)]
+        if self.code:
+            lines += ["", f"generated code: {self.code.count(chr(10))} lines of LLVM IR, in .code"]
+        return "\n".join(lines)
+
+
+def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Explanation:
+    """Says how `scan(cell, x, state, **options)` would run, without running it.
+
+    >>> import torch, anyrnn
+    >>> report = anyrnn.explain(torch.nn.GRUCell(4, 16), torch.randn(10, 3, 4))
+    >>> report.backend, report.reason
+    ('fused', None)
+    """
+    call = read_call(cell, x, state, **options)
+    capture, runner, reason = choose(call, options.get("backend", "auto"))
+    name = type(call.cell).__name__
+    if capture is None or runner is None:
+        check_fit(call.cell, call.form, call.operands)
+        return Explanation(name, "reference", reason)
+    program = capture.program
+    sweeps = [program.forward, program.backward()] if capture.signature.differentiable else [program.forward]
+    kept, code = sum(node.nbytes for node in program.tape), ""
+    if isinstance(runner, CpuRunner):
+        kernels = [runner.kernel(sweep) for sweep in sweeps]
+        kept, code = kernels[0].tape_bytes_per_token, "\n".join(str(kernel.module) for kernel in kernels)
+        sweeps = [kernel.schedule.sweep for kernel in kernels]
+    form = call.form
+    names = {
+        "weights": call.recognised.profile.weight_names,
+        "inputs": form.input_names(),
+        "state": form.state_names(),
+    }
+    stages = {title: lines for sweep in sweeps for title, lines in _stages(sweep, names).items() if lines}
+    return Explanation(name, runner.name, reason, stages, kept, code)
+
+
+def _stages(sweep: Sweep, names: dict[str, list[str]]) -> dict[str, list[str]]:
+    def line(node: Node) -> str:
+        role, position = node.params if node.op == "input" else ("", 0)
+        note = names[role][position] if role in names else os.path.basename(node.source) * (not role)
+        kept = "kept" if node in sweep.tape and not sweep.backward else ""
+        notes = ", ".join(filter(None, [note, kept]))
+        return f"{node!r:<72}  # {notes}" if notes else repr(node)
+
+    direction = "backward" if sweep.backward else "forward"
+    given = [*sweep.weights, *sweep.inputs, *(entering for entering, _ in sweep.carry.values())]
+    stages = {f"{direction}, given": list(map(line, given))}
+    stages.update(
+        {f"{direction}, {_TITLES[name]}": list(map(line, nodes)) for name, nodes in sweep.stages().items()}
+    )
+    leaving = {position: node for position, (_, node) in sweep.carry.items()}
+    results = {"state": leaving, "inputs": sweep.outputs, "weights": sweep.weight_grads}
+    stages[f"{direction}, results"] = [
+        f"v{node.index}: {_result_name(sweep, role, position, names)}"
+        for role, nodes in results.items()
+        for position, node in nodes.items()
+    ]
+    return stages
+
+
+def _result_name(sweep: Sweep, role: str, position: int, names: dict[str, list[str]]) -> str:
+    if sweep.backward:
+        return f"gradient of {names[role][position]}"
+    return f"next {names[role][position]}" if role == "state" else f"output {position}"
