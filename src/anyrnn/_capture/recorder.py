@@ -49,7 +49,6 @@ _LINEAR_IN_ONE = (
     "triu",
     "diagonal",
     "diag_embed",
-    "diagonal_backward",
     "flip",
 )
 
@@ -131,14 +130,14 @@ class Recorder(FakeTensorMode):
             raise NotFusable("draws random numbers")
         if any(tag in func.tags for tag in _READS_VALUES):
             raise NotFusable("makes the step depend on the data")
-        if func.namespace not in ("aten", "prims") or func._schema.is_mutable:
+        if func.namespace not in ("aten", "prims") or func._schema.is_mutable or "as_strided" in name:
             raise NotFusable("has no kernel")
         traced_args, traced_kwargs = tree_map_only(Tensor, self.lookup, (args, kwargs))
         operands = [leaf for leaf in tree_leaves((traced_args, traced_kwargs)) if isinstance(leaf, Traced)]
         kinds = [operand.node.kind for operand in operands]
-        on_weights = Kind.ROW not in kinds and (Kind.SUMMED not in kinds or name in _LINEAR_IN_ONE)
+        on_weights = Kind.ROW not in kinds and _may_go_to_torch(name, kinds)
         # Rules are written for the overloads that reach a device, and not for the shorthands of those.
-        if func._can_decompose() or (not on_weights and name not in RULES):
+        if _is_shorthand(func) or (not on_weights and name not in RULES):
             return self._decompose(func, args, kwargs)
 
         result = self.fake(func, *args, **kwargs)
@@ -158,7 +157,7 @@ class Recorder(FakeTensorMode):
 
     def _decompose(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self:
-            decomposition = func.decompose if func._can_decompose() else decomposition_table.get(func)
+            decomposition = func.decompose if _is_shorthand(func) else decomposition_table.get(func)
             result = NotImplemented if decomposition is None else decomposition(*args, **kwargs)
         if result is NotImplemented:
             raise NotFusable("has no kernel")
@@ -223,6 +222,17 @@ class Interceptor(TorchFunctionMode):
                 Tensor, lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs)
             )
         return func(*args, **kwargs or {})
+
+
+def _is_shorthand(func: Any) -> bool:
+    return bool(func._can_decompose() and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU))
+
+
+def _may_go_to_torch(name: str, kinds: list[Kind]) -> bool:
+    """A sum over rows may pass only through an op that is linear in it, as each of torch's derivatives is."""
+    if Kind.SUMMED not in kinds or name in _LINEAR_IN_ONE:
+        return True
+    return name.endswith(("_backward", "_backward_data")) and Kind.SUMMED not in kinds[1:]
 
 
 def _users_line() -> str | None:

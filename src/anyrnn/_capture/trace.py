@@ -98,6 +98,8 @@ class _Tracer:
 
     def _per_row(self, tensor: Tensor, name: str) -> Node:
         traced = self._traced(tensor)
+        if 0 in traced.shape:
+            raise NotFusable(f"its {name} has no features")
         if traced.axis != 0 or traced.shape[0] != 1:
             raise NotFusable(f"its {name} is not computed for each row alone")
         return traced.node

@@ -1,7 +1,8 @@
 """Questions about a cell that only a trial run can answer."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ ROWS = 3
 # What torch raises for arguments that do not fit. Anything else is the cell's own affair.
 MISFITS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
 
+_Result = TypeVar("_Result")
+
 
 class ZeroState(NamedTuple):
     structure: Structure
@@ -30,18 +33,43 @@ def check_fit(cell: nn.Module, form: Form, operands: Operands) -> Stepped:
     sampler = Sampler()
     inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
     state = [sampler.rows(Slot.of(leaf), ROWS) for leaf in operands.state]
-    with torch.no_grad(), trial(cell, sampler.weight) as run:
-        return first_step(run.cell, form, inputs, state)
+    return _try_out(cell, lambda replica: first_step(replica, form, inputs, state))
+
+
+def _try_out(cell: nn.Module, use: Callable[[nn.Module], _Result]) -> _Result:
+    """The user's hooks see made-up rows only if the cell cannot run without them."""
+    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in cell.modules())
+    if hooked:
+        with contextlib.suppress(*MISFITS), torch.no_grad(), trial(cell, Sampler().weight) as run:
+            for module in run.cell.modules():
+                module._forward_hooks.clear()
+                module._forward_pre_hooks.clear()
+            return use(run.cell)
+    with torch.no_grad(), trial(cell, Sampler().weight) as run:
+        return use(run.cell)
 
 
 def first_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
     """A step whose failure is put in terms of scan's arguments."""
     try:
-        return take_step(cell, form, inputs, state)
+        stepped = take_step(cell, form, inputs, state)
+        if form.state == _tree.LEAF and len(state[0]) == 2 and stepped.state[0] not in set(stepped.outputs):
+            _require_not_unpacked(cell, form, inputs, state)
+        return stepped
     except MISFITS as error:
         if type(error) not in MISFITS:  # out of memory, or an exception class of the user's own
             raise
         raise _blame(cell, form, inputs, state, error) from error
+
+
+def _require_not_unpacked(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+    """A tensor of two rows passes for `(h, c)`, and then the next `(h, c)` passes for `(output, state)`."""
+    three = [[leaf[[0, 1, 0]] for leaf in leaves] for leaves in (inputs, state)]
+    try:
+        _try_out(cell, lambda replica: take_step(replica, form, *three))
+    except MISFITS as error:
+        if "values to unpack" in str(error):
+            raise
 
 
 def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> ZeroState:
@@ -52,8 +80,7 @@ def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> Zero
     advice = f"give {name} a method initial_state(n) that returns the state of n rows, or pass state="
 
     def attempt(state: Any) -> Any:
-        with torch.no_grad(), trial(cell, Sampler().weight) as run:
-            return invoke(run.cell, form, [sample.clone() for sample in samples], state)
+        return _try_out(cell, lambda replica: invoke(replica, form, [leaf.clone() for leaf in samples], state))
 
     try:
         result = attempt(None)

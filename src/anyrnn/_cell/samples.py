@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,11 +27,10 @@ class Slot(NamedTuple):
 
 class Sampler:
     def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = np.random.default_rng(0)  # not torch's, which vmap refuses
 
     def _uniform(self, shape: tuple[int, ...], low: float, high: float) -> Tensor:
-        values = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        return values * (high - low) + low
+        return torch.from_numpy(np.asarray(self._generator.uniform(low, high, shape), dtype=np.float32))
 
     def rows(self, slot: Slot, count: int, signed: bool = False) -> Tensor:
         """Unless `signed`, the values suit logarithms, roots and probabilities. Integers are 0, a valid index."""
@@ -44,6 +44,6 @@ class Sampler:
     def weight(self, tensor: Tensor) -> Tensor:
         """A copy with no zeros, because a weight that starts at zero would hide whatever it multiplies."""
         copy = tensor.detach().clone()
-        if not copy.is_floating_point() or copy.layout is not torch.strided:
-            return copy
-        return torch.where(copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy), copy)
+        if copy.is_floating_point() and copy.layout is torch.strided:
+            copy = torch.where(copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy), copy)
+        return copy

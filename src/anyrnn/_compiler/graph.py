@@ -34,13 +34,15 @@ class Graph:
         kind: Kind | None = None,
     ) -> Node:
         kind = kind or result_kind(op, args)
+        if kind is not Kind.SHARED and op != "const" and (0 in shape or any(not arg.size for arg in args)):
+            if 0 in shape and op != "input":
+                return self.const(0, shape, dtype, kind)
+            raise NotFusable("has a tensor with no features")
         # By `repr`, NaN equals itself and -0.0 differs from 0.0.
         key = (op, tuple(args), repr(params), squeeze(shape), dtype, kind)
         if key not in self._nodes:
             if len(self._nodes) >= MAX_NODES:
                 raise NotFusable(f"takes the step past the limit of {MAX_NODES} operations")
-            if 0 in shape and kind is Kind.ROW:
-                raise NotFusable("has a tensor with no features")
             self._nodes[key] = Node(
                 op, tuple(args), params, squeeze(shape), dtype, kind, len(self._nodes), self.source
             )
@@ -119,6 +121,8 @@ class Graph:
         layout = layout.squeezed()
         if layout == Layout.dense(source.shape):
             return source
+        if 0 in layout.shape:
+            return self.const(0, layout.shape, source.dtype, source.kind)
         if source.op == "const":
             return self.const(source.params, layout.shape, source.dtype, source.kind)
         if source.op == "view":

@@ -1,5 +1,6 @@
 """Rules for pointwise ops and matrix products."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -155,6 +156,46 @@ def clamp_max(out: Result, x: Traced, max: Any) -> Traced:
 @rule("masked_fill")
 def masked_fill(out: Result, x: Traced, mask: Traced, value: Any) -> Traced:
     return pointwise("where", mask, value, x, dtype=out.dtype)
+
+
+@rule("index_put")
+def index_put(
+    out: Result, x: Traced, indices: Sequence[Traced | None], value: Traced, accumulate: bool = False
+) -> Traced:
+    """`x[mask] = number`."""
+    mask = indices[0]
+    if len(indices) > 1 or mask is None or mask.dtype is not torch.bool or value.shape or accumulate:
+        raise NotFusable("has no kernel")
+    return masked_fill(out, x, mask.reshape(mask.full_shape + (1,) * (len(x.shape) - len(mask.shape))), value)
+
+
+@rule("hardshrink_backward", "softshrink_backward")
+def shrink_backward(out: Result, grad: Traced, x: Traced, width: float) -> Traced:
+    return pointwise("where", pointwise("le", pointwise("abs", x), width), 0, grad)
+
+
+@rule("mish_backward")
+def mish_backward(out: Result, grad: Traced, x: Traced) -> Traced:
+    gate = pointwise("tanh", pointwise("log1p", pointwise("exp", x)))
+    return grad * (gate + x * pointwise("sigmoid", x) * pointwise("sub", 1, gate * gate))
+
+
+@rule("_native_batch_norm_legit_no_training")
+def frozen_batch_norm(
+    out: Result,
+    x: Traced,
+    weight: Traced | None,
+    bias: Traced | None,
+    mean: Traced,
+    var: Traced,
+    _: float,
+    eps: float,
+) -> list[Traced]:
+    channels = (x.shape[x.feature_axis(1)],) + (1,) * (len(x.shape) - 2)
+    scale = rsqrt(out, var + eps)
+    result = (x - mean.reshape(channels)) * (scale if weight is None else scale * weight).reshape(channels)
+    nothing = out.batch.full([0], 0, out.dtype)
+    return [result if bias is None else result + bias.reshape(channels), nothing, nothing]
 
 
 @rule("mm")

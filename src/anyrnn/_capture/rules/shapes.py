@@ -9,6 +9,9 @@ from anyrnn._capture.rules.table import Result, rule
 from anyrnn._capture.traced import Traced, cat
 from anyrnn._errors import NotFusable
 
+# Views have no negative strides, so a flip is a join of slices.
+_MAX_FLIPPED = 64
+
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "prims.squeeze")
 _IDENTITIES = ("alias", "detach", "clone", "prims.view_of", "prims.clone", "_conj", "conj_physical")
 
@@ -84,7 +87,8 @@ def split(out: Result, x: Traced, sizes: int | Sequence[int], dim: int = 0) -> l
 
 @rule("cat", structural=True)
 def cat_(out: Result, parts: Sequence[Traced], dim: int = 0) -> Traced:
-    return cat([part.to(out.dtype) for part in parts if 0 not in part.shape], dim)
+    filled = [part.to(out.dtype) for part in parts if 0 not in part.shape]
+    return cat(filled, dim) if filled else out.full(0)
 
 
 @rule("stack", structural=True)
@@ -132,6 +136,15 @@ def slice_backward(out: Result, grad: Traced, _: Any, dim: int, start: int, end:
 @rule("select_backward", structural=True)
 def select_backward(out: Result, grad: Traced, _: Any, dim: int, index: int) -> Traced:
     return select_scatter(out, out.full(0), grad, dim, index)
+
+
+@rule("flip")
+def flip(out: Result, x: Traced, dims: Sequence[int]) -> Traced:
+    for dim in dims:
+        if x.shape[x.feature_axis(dim)] > _MAX_FLIPPED:
+            raise NotFusable(f"has no kernel for more than {_MAX_FLIPPED} elements")
+        x = cat([x.slice(dim, at, at + 1) for at in reversed(range(x.shape[dim]))], dim)
+    return x
 
 
 @rule("roll")

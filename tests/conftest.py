@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from anyrnn._backends.cpu import launch, runner
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_kernel_cache(tmp_path_factory):
+    os.environ["ANYRNN_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture(autouse=True)
+def _strict_kernels(monkeypatch):
+    """Scratch memory starts as NaN, and even small calls are shared among threads."""
+    allocate = launch.allocate
+    for module in (launch, runner):
+        monkeypatch.setattr(module, "allocate", lambda nbytes: allocate(nbytes).fill_(255))
+    monkeypatch.setattr(runner, "WORK_PER_WORKER", 1)
+    torch.manual_seed(0)

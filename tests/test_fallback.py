@@ -1,0 +1,284 @@
+"""What cannot be fused runs right in the reference loop, with one warning that says why."""
+
+import copy
+import inspect
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from cells import Elman
+from oracle import assert_close, compare, random_flags
+from torch import nn
+
+import anyrnn
+
+X = torch.linspace(-2, 2, 60).view(5, 4, 3).sin()
+LOG = []
+CALLS = 0
+
+
+class Centred(torch.autograd.Function):
+    """Its forward treats rows alone, but its backward does not."""
+
+    @staticmethod
+    def forward(ctx, z):
+        return z.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad - grad.mean(0)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.1, 0.1)
+
+
+class Decayed(Clipped):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + 0.5
+
+
+def remembers(m, z):
+    m.last = z.detach()
+    return z
+
+
+def counts(m, z):
+    m.count += 1
+    return z + m.count
+
+
+def logs(m, z):
+    LOG.append(z)
+    return z
+
+
+def counts_globally(m, z):
+    global CALLS
+    CALLS += 1
+    return z / CALLS
+
+
+def clips_its_weight(m, z):
+    m.from_h.weight.data.clamp_(-0.2, 0.2)
+    return z
+
+
+def replaces_data(m, z):
+    z = z.clone()
+    z.data = z.data.round()
+    return z
+
+
+def hooks_a_tensor(m, z):
+    z.register_hook(lambda grad: grad * 2)
+    return z
+
+
+def swallows_errors(m, z):
+    try:
+        return z.sort(1).values
+    except Exception:
+        return z
+
+
+def with_numpy(m, z):
+    return z * torch.from_numpy(np.cos(z.detach().numpy()))
+
+
+REASONS = {
+    "no kernel": (lambda m, z: z.sort(1).values, "sort at .*test_fallback.py:.* has no kernel"),
+    "caught": (swallows_errors, "sort at .* has no kernel"),
+    "item": (lambda m, z: z / z[:, 0].sum().item(), r"\.item\(\)"),
+    "weight item": (lambda m, z: z * m.count.item(), r"\.item\(\)"),
+    "branch on data": (lambda m, z: z if (z > 0).sum() > 10 else -z, "mixes the rows|depend on the data"),
+    "numpy": (with_numpy, "numpy"),
+    "batch mean": (lambda m, z: z - z.mean(0), "mean at .* mixes the rows"),
+    "batch sum": (lambda m, z: z + z.sum(0), "add at .* mixes the rows"),
+    "batch max": (lambda m, z: z / z.abs().max(), "max at .* mixes the rows"),
+    "batch norm": (lambda m, z: m.norm(z), "batch_norm"),
+    "rows shifted": (lambda m, z: z.roll(1, 0), "roll at .* mixes the rows"),
+    "rows compared": (lambda m, z: (z @ z.t()) @ z, "mm at .* mixes the rows"),
+    "rows scrambled": (lambda m, z: z.t().reshape(z.shape), "mixes the rows"),
+    "first row": (lambda m, z: z + z[0], "select at .* mixes the rows"),
+    "row numbers": (lambda m, z: z + torch.arange(len(z))[:, None], "as long as the batch"),
+    "divided by rows": (lambda m, z: z / len(z), "number of rows"),
+    "slightly by rows": (lambda m, z: z + 1e-9 * z.shape[0], "number of rows"),
+    "one row apart": (lambda m, z: z * 2 if len(z) > 1 else z, "on one row"),
+    "many rows apart": (lambda m, z: z * 2 if len(z) > 100 else z, "on one row"),
+    "these rows apart": (lambda m, z: z * 2 if len(z) == 4 else z, "on 4 rows"),
+    "backward mixes": (
+        lambda m, z: Centred.apply(z),
+        "mean in backward at .*test_fallback.py.* mixes the rows",
+    ),
+    "weight gradient clipped": (
+        lambda m, z: z * Clipped.apply(m.from_h.bias),
+        "clamp in backward .* not linear",
+    ),
+    "weight gradient shifted": (
+        lambda m, z: z * Decayed.apply(m.from_h.bias),
+        "add in backward .* not linear",
+    ),
+    "dropout": (lambda m, z: F.dropout(z), "at .*test_fallback.py.* draws random numbers"),
+    "weight noise": (lambda m, z: z * torch.randn(5), "randn at .* draws random numbers"),
+    "python random": (lambda m, z: z * 2 if random.random() < 1e-9 else z, "random numbers in Python"),
+    "numpy random": (lambda m, z: z * np.random.rand(), "random numbers in Python"),
+    "own generator": (lambda m, z: z * m.generator.random(), "random numbers in Python"),
+    "attribute write": (remembers, "writes to last"),
+    "buffer write": (counts, "writes to count"),
+    "global list": (logs, "writes to LOG"),
+    "global write": (counts_globally, "writes to CALLS"),
+    "weight write": (clips_its_weight, "writes to from_h.weight"),
+    "data replaced": (replaces_data, r"assigning to \.data"),
+    "tensor hook": (hooks_a_tensor, "register_hook"),
+    "half": (lambda m, z: z.bfloat16().float(), "bfloat16"),
+}
+
+
+class Doing(Elman):
+    def __init__(self, extra):
+        super().__init__()
+        self.extra, self.norm, self.generator = extra, nn.BatchNorm1d(5), np.random.default_rng(0)
+        self.register_buffer("count", torch.ones(()))
+
+    def forward(self, x, h):
+        return torch.tanh(self.extra(self, self.mix(x, h)))
+
+
+def plain_loop(cell, x):
+    h, outputs = cell.initial_state(x.shape[1]), []
+    for x_t in x:
+        h = cell(x_t, h)
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+def outcome(run, cell):
+    global CALLS
+    CALLS = 0
+    LOG.clear()
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(1)
+    y = run(cell, X)
+    (y * X[:, :, :1]).sum().backward()
+    return [
+        y,
+        torch.tensor([CALLS, len(LOG)]),
+        *cell.buffers(),
+        *(weight.grad for weight in cell.parameters()),
+    ]
+
+
+@pytest.mark.parametrize("name", REASONS)
+def test_it_runs_as_the_plain_loop_would(name):
+    extra, reason = REASONS[name]
+    cell = Doing(extra)
+    twin, third = copy.deepcopy(cell), copy.deepcopy(cell)
+    with pytest.warns(UserWarning, match=f"anyrnn runs Doing in the reference loop.*({reason})") as caught:
+        found = outcome(lambda cell, x: anyrnn.scan(cell, x)[0], cell)
+    assert [warning.filename for warning in caught] == [__file__]
+    for ours, theirs in zip(found, outcome(plain_loop, twin), strict=True):
+        assert_close(ours, theirs)
+    anyrnn.scan(cell, X)  # a second warning would be an error here
+    with pytest.raises(anyrnn.NotFusable, match=reason):
+        anyrnn.scan(third, X, backend="fused")
+
+
+def test_the_warning_names_the_line():
+    class Sorting(Elman):
+        def forward(self, x, h):
+            mixed = self.mix(x, h)
+            return mixed.sort(1).values
+
+    line = inspect.getsourcelines(Sorting.forward)[1] + 2
+    with pytest.warns(UserWarning, match=f"sort at {__file__}:{line} "):
+        compare(Sorting(), X, backend="auto", **random_flags(5, 4))
+
+
+def test_dropout_differs_at_each_step_and_fuses_in_eval():
+    cell = Elman(3, 64, nn.Dropout(0.5))
+    with pytest.warns(UserWarning, match="random"):
+        dropped = anyrnn.scan(cell, X)[0] == 0
+    assert not any(torch.equal(dropped[0], later) for later in dropped[1:])
+    compare(cell.eval(), X)
+    assert (anyrnn.scan(cell.train(), X)[0] == 0).any()
+
+
+def test_rows_are_mixed_only_while_they_are_active():
+    cell = Elman(shape=lambda z: z - z.mean(0))
+    x = X.clone()
+    x[2:, 1] = torch.nan
+    y, _ = anyrnn.scan(cell, x, lengths=[5, 2, 5, 5], backend="reference")
+    assert_close(y[2, [0, 2, 3]], cell(x[2, [0, 2, 3]], y[1, [0, 2, 3]]))
+
+
+@pytest.mark.parametrize("register", [nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook])
+def test_a_hook_runs_at_every_step_while_it_is_there(register):
+    cell, seen = nn.GRUCell(3, 5), []
+    anyrnn.scan(cell, X)
+    handle = register(cell, lambda *_: seen.append(1))
+    with pytest.warns(UserWarning, match="it has a forward"):
+        anyrnn.scan(cell, X)
+    assert len(seen) == len(X)
+    handle.remove()
+    compare(cell, X)
+
+
+def test_a_closures_tensor_gets_its_gradient():
+    gain = torch.randn(5, requires_grad=True)
+    for shape in (lambda z: z * gain, lambda z: z * Clipped.apply(gain)):
+        cell = Elman(shape=shape)
+        with pytest.warns(UserWarning, match="outside the cell"):
+            y, _ = anyrnn.scan(cell, X)
+        assert_close(*(torch.autograd.grad(out.sum(), gain)[0] for out in (y, plain_loop(cell, X))))
+
+
+def test_a_cell_that_works_in_place_harms_nothing():
+    class Accumulates(nn.Module):
+        def forward(self, x, total):
+            return total.add_(x.mul_(2))
+
+    x, state = X.clone(), torch.zeros(4, 3)
+    with pytest.warns(UserWarning, match="writes to x in place"):
+        y, _ = anyrnn.scan(Accumulates(), x, state)
+    assert_close(y, 2 * X.cumsum(0))
+    assert torch.equal(x, X)
+    assert not state.any()
+
+
+def test_tokens():
+    class Reader(Elman):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(7, 3)
+
+        def forward(self, token, h):
+            return super().forward(self.embed(token), h)
+
+    tokens, lengths = torch.randint(7, (5, 4)), torch.tensor([5, 2, 0, 4])
+    tokens[torch.arange(5)[:, None] >= lengths] = -100
+    with pytest.warns(UserWarning, match="embedding at"):
+        compare(Reader(), tokens, lengths=lengths, backend="auto")
+
+
+def test_a_step_past_the_size_limit():
+    def long(z):
+        for _ in range(3000):
+            z = z.sin() * 1.01
+        return z
+
+    assert "limit of 5000 operations" in anyrnn.explain(Elman(shape=long), X).reason
+
+
+def test_a_cell_that_reaches_too_much_python():
+    table = [float(number) for number in range(10_000)]
+    assert "too many to guard" in anyrnn.explain(Elman(shape=lambda z: z * table[2]), X).reason
