@@ -20,7 +20,7 @@ class Ratio:
 
 def require_same(name, found, expected):
     for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        error = float((ours - theirs).detach().norm() / theirs.detach().norm())
+        error = float((ours - theirs).detach().norm() / theirs.detach().norm().clamp(min=1e-20))
         if not error < 1e-3:
             raise SystemExit(f"{name} differs from anyrnn in result {position}, by {error:.1e} relative")
 

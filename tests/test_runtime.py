@@ -13,7 +13,7 @@ from oracle import compare, python, random_flags
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import cache, jit, launch, runner, threads
+from anyrnn._backends.cpu import cache, jit, launch, memory, runner, threads
 from anyrnn._backends.cpu.code import F32, Code, new_module
 from anyrnn._backends.cpu.target import host
 from anyrnn._capture import registry
@@ -70,7 +70,9 @@ def test_ctrl_c_stops_a_long_scan(monkeypatch, fresh):
     compare(cell, torch.randn(5, 4, 7))
 
 
-def test_threads_compile_and_run_at_once(fresh):
+def test_threads_compile_and_run_at_once(fresh, monkeypatch):
+    monkeypatch.setattr(memory, "MAX_KEPT_BYTES", 1 << 20)
+    monkeypatch.setattr(memory, "_kept", [])
     cells, x = [nn.GRUCell(3, 20 + index % 2) for index in range(4)], torch.randn(30, 9, 3)
     barrier = threading.Barrier(len(cells))
 
@@ -127,9 +129,8 @@ def test_a_missing_symbol_is_refused():
 
 
 def test_padding_and_no_grad_take_no_memory(monkeypatch):
-    sizes, allocate = [], launch.allocate
-    for module in (launch, runner):
-        monkeypatch.setattr(module, "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
+    sizes, allocate = [], memory.allocate
+    monkeypatch.setattr(memory, "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
 
     def allocated(steps, length):
         sizes.clear()

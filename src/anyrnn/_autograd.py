@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyrnn._backends.runner import Gradients, Runner, Tape
+from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
 from anyrnn._capture.capture import Capture
 from anyrnn._capture.environment import find_obstacle
 from anyrnn._cell.call import Operands, Stepped, gradients
@@ -29,7 +29,7 @@ class _Call:
     def forward(self, tensors: Any) -> tuple[list[Tensor], list[Tensor], Tape]:
         weights, operands = self.split(tensors)
         by_position = dict(zip(self.capture.weights_read, weights))
-        return self.runner.forward(self.grid, by_position, operands.inputs, operands.state, operands.initial)
+        return self.runner.forward(self.grid, by_position, operands)
 
 
 def run_compiled(
@@ -80,7 +80,7 @@ class _Scan(torch.autograd.Function):
         sweep = capture.program.backward([grad is not None for grad in grads])
         by_position = dict(zip(capture.weights_read, weights))
         found = call.runner.backward(
-            sweep, call.grid, tape, by_position, operands.inputs, grads[:count], grads[count:]
+            sweep, call.grid, tape, by_position, operands, Upstream(grads[:count], grads[count:])
         )
         return None, *_in_order(found, capture.weights_read, operands, tensors, needed)
 

@@ -75,7 +75,7 @@ def choose(call: Call, backend: str) -> Route:
         reason = str(refusal)
     if backend == "auto":
         return Route(None, None, reason)
-    check_fit(call.cell, call.form, call.operands)
+    check_fit(call.cell, call.form, call.operands, call.grid)
     raise NotFusable(
         f'{type(call.cell).__name__} cannot be fused, because {reason}. Use backend="auto" to run it anyway.'
     )

@@ -37,11 +37,16 @@ class Grid:
             return np.ones((self.steps, self.rows), dtype=np.bool_)
         return np.arange(self.steps)[:, None] < self.lengths
 
+    def taken(self) -> Flags:
+        """`[steps, rows]`: the row takes the step."""
+        if self.mask is None:
+            return self.inside()
+        return self.mask if self.lengths is None else self.mask & self.inside()
+
     def counts(self) -> Integers:
         """`[rows]`: how many steps each row takes."""
         if self.mask is not None:
-            taken = self.mask if self.lengths is None else self.mask & self.inside()
-            return np.asarray(taken.sum(0, dtype=np.int64))
+            return np.asarray(self.taken().sum(0, dtype=np.int64))
         return np.full(self.rows, self.steps, dtype=np.int64) if self.lengths is None else self.lengths
 
     def marks(self) -> NDArray[np.uint8] | None:

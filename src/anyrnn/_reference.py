@@ -13,8 +13,7 @@ from anyrnn._layout import Flags, Grid
 
 def run_reference(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
     """Calls the cell once for each step, on the rows that take it. The outputs are `[T, B, ...]`."""
-    inside = grid.inside()
-    taken = inside if grid.mask is None else inside & grid.mask
+    inside, taken = grid.inside(), grid.taken()
     inputs = [leaf.unbind(0) for leaf in operands.inputs]
     initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state]
 
@@ -83,7 +82,7 @@ class _Outputs:
 def _without_steps(
     cell: nn.Module, form: Form, operands: Operands, grid: Grid, state: list[Tensor]
 ) -> Stepped:
-    stepped = check_fit(cell, form, operands)
+    stepped = check_fit(cell, form, operands, grid)
     y = [
         grid.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs
     ]

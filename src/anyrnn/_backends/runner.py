@@ -1,10 +1,11 @@
 """What a backend offers. All tensors here are outside autograd."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from anyrnn._cell.call import Operands
 from anyrnn._compiler.partition import Sweep
 from anyrnn._layout import Grid
 
@@ -27,18 +28,20 @@ class Gradients:
     initial: dict[int, Tensor]
 
 
+class Upstream(NamedTuple):
+    """The gradients of a scan's results; None for a result that the loss does not use."""
+
+    outputs: list[Tensor | None]
+    state: list[Tensor | None]
+
+
 class Runner(Protocol):
     name: str
 
     def forward(
-        self,
-        grid: Grid,
-        weights: dict[int, Tensor],
-        inputs: list[Tensor],
-        state: list[Tensor],
-        initial: list[Tensor],
+        self, grid: Grid, weights: dict[int, Tensor], operands: Operands
     ) -> tuple[list[Tensor], list[Tensor], Tape]:
-        """The outputs and the final state. An empty `initial` means zeros."""
+        """The outputs and the final state."""
 
     def backward(
         self,
@@ -46,7 +49,6 @@ class Runner(Protocol):
         grid: Grid,
         tape: Tape,
         weights: dict[int, Tensor],
-        inputs: list[Tensor],
-        output_grads: list[Tensor | None],
-        final_grads: list[Tensor | None],
+        operands: Operands,
+        upstream: Upstream,
     ) -> Gradients: ...

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._backends.runner import Gradients, Tape
+from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._capture.capture import Capture
+from anyrnn._cell.call import Operands
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
@@ -147,12 +148,7 @@ class StagedRunner:
         return self._stages[sweep]
 
     def forward(
-        self,
-        grid: Grid,
-        weights: dict[int, Tensor],
-        inputs: list[Tensor],
-        state: list[Tensor],
-        initial: list[Tensor],
+        self, grid: Grid, weights: dict[int, Tensor], operands: Operands
     ) -> tuple[list[Tensor], list[Tensor], Tape]:
         sweep = self._program.forward
         stages = self._stages_of(sweep)
@@ -160,13 +156,13 @@ class StagedRunner:
         shared = stages.shared(weights)
         outputs = [grid.new_sequence(*slot) for slot in self._output_slots]
         nodes = self._program.step.state
-        carry = [_rows(leaf[packing.order], node) for leaf, node in zip(state, nodes)]
-        fresh = [_rows(leaf[packing.order], node) for leaf, node in zip(initial, nodes)] or [
+        carry = [_rows(leaf[packing.order], node) for leaf, node in zip(operands.state, nodes)]
+        fresh = [_rows(leaf[packing.order], node) for leaf, node in zip(operands.initial, nodes)] or [
             torch.zeros_like(c) for c in carry
         ]
         tape = []
         for block in packing.blocks:
-            values = {**shared, **_gather(sweep, {"inputs": inputs}, block)}
+            values = {**shared, **_gather(sweep, {"inputs": operands.inputs}, block)}
             for step, size, boundary in stages.steps(shared, block, values):
                 for position, (entering, _) in sweep.carry.items():
                     step[entering] = _where(boundary.start, fresh[position][:size], carry[position][:size])
@@ -177,7 +173,7 @@ class StagedRunner:
             tape += [values[node] for node in sweep.tape]
         final = [
             _where(packing.end.start, new, old)[packing.restore].reshape(leaf.shape)
-            for new, old, leaf in zip(fresh, carry, state)
+            for new, old, leaf in zip(fresh, carry, operands.state)
         ]
         return outputs, final, Tape(tape, packing)
 
@@ -187,9 +183,8 @@ class StagedRunner:
         grid: Grid,
         tape: Tape,
         weights: dict[int, Tensor],
-        inputs: list[Tensor],
-        output_grads: list[Tensor | None],
-        final_grads: list[Tensor | None],
+        operands: Operands,
+        upstream: Upstream,
     ) -> Gradients:
         stages = self._stages_of(sweep)
         packing: _Packing = tape.plan
@@ -209,7 +204,7 @@ class StagedRunner:
 
         for position, (entering, _) in sweep.carry.items():
             initial_grads[position] = _rows(self._signature.state[position].zeros(grid.rows), entering)
-            grad = final_grads[position]
+            grad = upstream.state[position]
             grad = (
                 torch.zeros_like(initial_grads[position])
                 if grad is None
@@ -218,7 +213,10 @@ class StagedRunner:
             carry[position] = cross(position, grad, packing.end)
         width = len(sweep.tape)
         for index, block in reversed(list(enumerate(packing.blocks))):
-            values = {**shared, **_gather(sweep, {"inputs": inputs, "output_grads": output_grads}, block)}
+            values = {
+                **shared,
+                **_gather(sweep, {"inputs": operands.inputs, "output_grads": upstream.outputs}, block),
+            }
             values.update(zip(sweep.tape, tape.tensors[index * width : (index + 1) * width]))
             for step, size, boundary in stages.steps(shared, block, values):
                 for position, (entering, _) in sweep.carry.items():

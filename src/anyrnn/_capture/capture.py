@@ -87,11 +87,8 @@ def _look_for_effects(cell: nn.Module, signature: Signature) -> None:
     """On real tensors first, so that a cell that stores what it computes never gets to store a fake one."""
     sampler = Sampler()
     samples = [[sampler.rows(slot, ROWS) for slot in slots] for slots in (signature.inputs, signature.state)]
-    for leaf in samples[1]:
-        leaf.requires_grad_(signature.differentiable and leaf.is_floating_point())
     try:
         with trial(cell, sampler.weight) as run:
-            samples[1] = [leaf.clone() for leaf in samples[1]]  # a leaf could not be written to
             take_step(run.cell, signature.form, *samples)
     except Exception as error:
         raise NotFusable(f"it fails on made-up input ({first_line(error)})") from error

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from anyrnn._cell.call import Form, Operands, Stepped, invoke, is_pair, sketch, 
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import trial
 from anyrnn._errors import dtype_name, first_line
+from anyrnn._layout import Grid
 from anyrnn._tree import Structure
 
 # With two rows, `h, c = state` would also unpack a single tensor.
@@ -28,24 +30,32 @@ class ZeroState(NamedTuple):
     slots: tuple[Slot, ...]
 
 
-def check_fit(cell: nn.Module, form: Form, operands: Operands) -> Stepped:
-    """One step on made-up rows, with no effect on the cell. Raises if the arguments do not fit it."""
-    sampler = Sampler()
-    inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
-    state = [sampler.rows(Slot.of(leaf), ROWS) for leaf in operands.state]
+def check_fit(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
+    """One step, with no effect on the cell. Raises if the arguments do not fit it."""
+    taken = grid.taken()
+    if taken.any():
+        time = int(taken.any(1).argmax())
+        rows = np.flatnonzero(taken[time]).tolist()
+        inputs, state = (
+            [leaf[time, rows] for leaf in operands.inputs],
+            [leaf[rows] for leaf in operands.state],
+        )
+    else:
+        sampler = Sampler()
+        inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
+        state = [sampler.rows(Slot.of(leaf), ROWS) for leaf in operands.state]
     return _try_out(cell, lambda replica: first_step(replica, form, inputs, state))
 
 
 def _try_out(cell: nn.Module, use: Callable[[nn.Module], _Result]) -> _Result:
-    """The user's hooks see made-up rows only if the cell cannot run without them."""
-    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in cell.modules())
-    if hooked:
-        with contextlib.suppress(*MISFITS), torch.no_grad(), trial(cell, Sampler().weight) as run:
+    """The user's hooks see a trial only if the cell cannot run without them."""
+    if any(module._forward_hooks or module._forward_pre_hooks for module in cell.modules()):
+        with contextlib.suppress(*MISFITS), trial(cell, Sampler().weight) as run:
             for module in run.cell.modules():
                 module._forward_hooks.clear()
                 module._forward_pre_hooks.clear()
             return use(run.cell)
-    with torch.no_grad(), trial(cell, Sampler().weight) as run:
+    with trial(cell, Sampler().weight) as run:
         return use(run.cell)
 
 
@@ -62,7 +72,9 @@ def first_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Seq
         raise _blame(cell, form, inputs, state, error) from error
 
 
-def _require_not_unpacked(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+def _require_not_unpacked(
+    cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]
+) -> None:
     """A tensor of two rows passes for `(h, c)`, and then the next `(h, c)` passes for `(output, state)`."""
     three = [[leaf[[0, 1, 0]] for leaf in leaves] for leaves in (inputs, state)]
     try:
@@ -80,7 +92,9 @@ def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> Zero
     advice = f"give {name} a method initial_state(n) that returns the state of n rows, or pass state="
 
     def attempt(state: Any) -> Any:
-        return _try_out(cell, lambda replica: invoke(replica, form, [leaf.clone() for leaf in samples], state))
+        return _try_out(
+            cell, lambda replica: invoke(replica, form, [leaf.clone() for leaf in samples], state)
+        )
 
     try:
         result = attempt(None)

@@ -46,4 +46,4 @@ class Sampler:
         copy = tensor.detach().clone()
         if copy.is_floating_point() and copy.layout is torch.strided:
             copy = torch.where(copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy), copy)
-        return copy
+        return copy.requires_grad_() if tensor.requires_grad and tensor.is_leaf else copy

@@ -18,6 +18,7 @@ order, which is all that views, joins and products refer to.
 """
 
 import enum
+import functools
 import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class Kind(enum.Enum):
     SUMMED = "summed"  # a sum over rows, which may as well run over steps too: a weight's gradient
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Node:
     op: str
     args: tuple["Node", ...]
@@ -49,11 +50,11 @@ class Node:
     index: int  # grows from arguments to results
     source: str  # the user's file and line
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 

@@ -1,8 +1,9 @@
 """How generated code finds its arguments and its memory."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 
-from anyrnn._backends.cpu.code import I64, POINTER, Code, Value
+from anyrnn._backends.cpu.code import POINTER, Code, Value
 from anyrnn._backends.cpu.schedule import CACHE_LINE, Buffer, Region, Schedule, round_up
 from anyrnn._compiler.ir import Node
 
@@ -10,17 +11,34 @@ from anyrnn._compiler.ir import Node
 PROGRESS = ("tiles_done", "steps_done", "tokens_done")
 
 
-class Job:
-    """The arguments of a launch: an array of int64, with a place for each key that the code asks for."""
+@dataclass
+class JobLayout:
+    """A launch's arguments are an array of int64, with a place for each key that the code asks for."""
 
-    def __init__(self, keys: dict[Hashable, int], address: Value) -> None:
-        self._keys, self._address = keys, address
+    places: dict[Hashable, int] = field(default_factory=dict)
+    size: int = 0
+
+    def place(self, key: Hashable, count: int) -> int:
+        if key not in self.places:
+            self.places[key] = self.size
+            self.size += count
+        return self.places[key]
+
+
+class Job:
+    def __init__(self, layout: JobLayout, address: Value) -> None:
+        self._layout, self._address = layout, address
 
     def number(self, key: Hashable) -> Value:
-        return (self._address + 8 * self._keys.setdefault(key, len(self._keys))).load(I64)
+        return self._address[self._layout.place(key, 1)]
 
     def pointer(self, key: Hashable) -> Value:
-        return (self._address + 8 * self._keys.setdefault(key, len(self._keys))).load(POINTER)
+        return (self._address + 8 * self._layout.place(key, 1)).load(POINTER)
+
+    def row(self, key: Hashable, row: Value, time: Value | int = 0) -> Value:
+        """The address of a row in one of the caller's tensors, which takes three places: its start and strides."""
+        place = self._layout.place(key, 3)
+        return self.pointer(key) + (row * self._address[place + 1] + time * self._address[place + 2])
 
 
 def scratch_layout(schedule: Schedule, tile_rows: int, block_tokens: int) -> dict[Hashable, int]:
@@ -54,6 +72,11 @@ class Frame:
         self.code, self.job, self.schedule, self.worker = code, job, schedule, worker
         self._scratch = job.pointer("scratch") + worker * job.number("scratch_bytes")
         self.block_start = code.variable(0)  # the number of the block's first token, within the call
+
+    def share(self, count: int) -> tuple[Value, Value]:
+        """This worker's part of `range(count)`."""
+        workers = self.job.number("workers")
+        return self.worker * count // workers, (self.worker + 1) * count // workers
 
     def scratch(self, part: Hashable) -> Value:
         return self._scratch + self.job.number(part)

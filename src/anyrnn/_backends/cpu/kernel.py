@@ -1,42 +1,40 @@
 """Emits the kernel of a sweep: moves tokens in and out, carries the state, and runs the stages.
 
-The keys that it asks of its job are of three sorts, apart from the plan's and the scratch layout's:
-a shared `Node` for that value's address; `(role, position, "address" | "step" | "row")` for a tensor of the
-caller's and its strides in bytes; and plain names.
+Its job has three sorts of keys: a shared or summed `Node`, for that value's address; `(role, position)`, for a
+tensor of rows; and the plain names of the plan, the scratch layout and the launch.
 """
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
 from anyrnn._backends.cpu import matmul
 from anyrnn._backends.cpu.code import I64, POINTER, VOID, Code, Value, new_module
-from anyrnn._backends.cpu.frame import PROGRESS, Frame, Job
+from anyrnn._backends.cpu.frame import PROGRESS, Frame, Job, JobLayout
 from anyrnn._backends.cpu.passes import add_into, emit_stage
 from anyrnn._backends.cpu.schedule import Schedule
 from anyrnn._backends.cpu.walk import Walk
 from anyrnn._compiler.ir import Node
 from anyrnn._layout import DETACH, START
 
-PREPARE, RUN = "prepare", "run"
+PREPARE, RUN, GATHER = "prepare", "run", "gather"
 
 
-def emit_kernel(schedule: Schedule, recorded: bool) -> tuple[Any, list[Hashable]]:
-    """A module with two functions of `(first worker, end, job)`, and the keys of the job, in order."""
-    module = new_module()
-    keys: dict[Hashable, int] = {}
-    for name in (PREPARE, RUN):
+def emit_kernel(schedule: Schedule, recorded: bool) -> tuple[Any, JobLayout]:
+    """Three functions of `(first worker, end, job)`. All workers finish one before any begins the next."""
+    module, layout = new_module(), JobLayout()
+    phases = {
+        PREPARE: _prepare,
+        RUN: lambda frame: _Run(frame, Walk(frame, recorded)).emit(),
+        GATHER: _gather,
+    }
+    for name, emit in phases.items():
         code = Code(module, name, [I64, I64, POINTER])
         first, end, job = code.parameters
-        code.function.args[2].add_attribute("noalias")
+        job.raw.add_attribute("noalias")
         with code.loop(end, first) as worker:
-            frame = Frame(code, Job(keys, job), schedule, worker)
-            if name == PREPARE:
-                _prepare(frame)
-            else:
-                _Run(frame, Walk(frame, recorded)).emit()
+            emit(Frame(code, Job(layout, job), schedule, worker))
         code.finish()
-    return module, list(keys)
+    return module, layout
 
 
 def _prepare(frame: Frame) -> None:
@@ -45,11 +43,29 @@ def _prepare(frame: Frame) -> None:
     code.clear(frame.scratch("progress"), 8 * len(PROGRESS))
     code.clear(frame.scratch("accumulators"), schedule.accumulator_bytes)
     for weight, offset in schedule.panels.items():
-        panels = math.ceil(weight.width / schedule.lanes)
-        share = [(frame.worker + side) * panels // job.number("workers") for side in (0, 1)]
+        share = frame.share(math.ceil(weight.width / schedule.lanes))
         source = job.pointer(weight.base) + 4 * weight.start
         sizes = 4 * weight.down, 4 * weight.across, weight.depth, weight.width
         code.call(matmul.PACK, VOID, job.pointer("panels") + offset, source, *sizes, *share)
+
+
+def _gather(frame: Frame) -> None:
+    """Adds up the workers' sums, always in the same order."""
+    code, job = frame.code, frame.job
+    for node, total in frame.schedule.accumulators.items():
+        first, end = frame.share(total.height)
+        with code.loop(end, first) as line:
+            result = job.pointer(node) + line * (4 * total.width)
+            shares = job.pointer("scratch") + (job.number("accumulators") + total.offset + line * total.pitch)
+            code.clear(result, 4 * total.width)
+            add_into(
+                result,
+                shares,
+                total.width,
+                frame.schedule.lanes,
+                job.number("workers"),
+                job.number("scratch_bytes"),
+            )
 
 
 class _Run:
@@ -74,27 +90,21 @@ class _Run:
             with code.when(walk.closes_tile), walk.rows() as (place, row):
                 self._close_row(place, row)
 
-    def _row_of(self, role: str, position: int, row: Value) -> Value:
-        return self.job.pointer((role, position, "address")) + row * self.job.number((role, position, "row"))
-
     def _carried(self, position: int, place: Value) -> Value:
         return self.frame.entry(self.frame.schedule.carry[position], 0, place)
 
     def _move_tokens(self, sequences: list[tuple[Node, tuple[str, int]]], inward: bool) -> None:
-        for node, (role, position) in sequences:
+        for node, key in sequences:
             start, pitch = self.frame.address(node, 0)
             with self.walk.steps() as step, self.walk.tokens_of(*step) as token:
-                outside = self._row_of(role, position, token.row) + token.time * self.job.number(
-                    (role, position, "step")
-                )
+                outside = self.job.row(key, token.row, token.time)
                 inside = start + token.index * pitch
                 self.code.copy(*((inside, outside) if inward else (outside, inside)), node.nbytes)
 
     def _open_row(self, place: Value, row: Value) -> None:
         for position, (node, _) in self.sweep.carry.items():
-            given = self._row_of("first_carry", position, row)
+            given = self.job.row(("first_carry", position), row)
             if self.sweep.backward:
-                self.code.clear(self._row_of("initial", position, row), node.nbytes)
                 self._pass_back(position, place, row, self.walk.end_record(place), given)
             else:
                 self.code.copy(self._carried(position, place), given, node.nbytes)
@@ -103,7 +113,7 @@ class _Run:
         record = self.code.value(0) if self.sweep.backward else self.walk.end_record(place)
         for position, (node, _) in self.sweep.carry.items():
             self.code.copy(
-                self._row_of("last_carry", position, row),
+                self.job.row(("last_carry", position), row),
                 self._source(position, place, row, record),
                 node.nbytes,
             )
@@ -113,7 +123,7 @@ class _Run:
         carried = self._carried(position, place)
         if self.sweep.backward:
             return carried
-        return (record & START).ne(0).choose(self._row_of("initial", position, row), carried)
+        return (record & START).ne(0).choose(self.job.row(("initial", position), row), carried)
 
     def _move_carry(self, first: Value, size: Value, inward: bool) -> None:
         nodes = {position: pair[0 if inward else 1] for position, pair in self.sweep.carry.items()}
@@ -139,7 +149,11 @@ class _Run:
                 code.copy(carried, grad, node.nbytes)
             with stopped:
                 code.clear(carried, node.nbytes)
-                with code.when(flags.eq(START)):
+                # The launcher zeroes the initial state's gradient, or gives no address if nobody needs it.
+                wanted = (
+                    self.job.row(("initial", position), self.code.value(0)).convert("ptrtoint", I64).ne(0)
+                )
+                with code.when(flags.eq(START) & wanted):
                     add_into(
-                        self._row_of("initial", position, row), grad, node.size, self.frame.schedule.lanes
+                        self.job.row(("initial", position), row), grad, node.size, self.frame.schedule.lanes
                     )

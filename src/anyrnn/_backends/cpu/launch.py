@@ -1,107 +1,28 @@
-"""A compiled sweep, and the only place where a tensor becomes a pointer."""
+"""A compiled sweep, and how it is launched."""
 
 import array
 import math
-from collections.abc import Hashable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._backends.cpu import jit, threads
+from anyrnn._backends.cpu import jit, memory, threads
+from anyrnn._backends.cpu.arguments import Arguments
 from anyrnn._backends.cpu.frame import scratch_layout
-from anyrnn._backends.cpu.kernel import PREPARE, RUN, emit_kernel
+from anyrnn._backends.cpu.kernel import GATHER, PREPARE, RUN, emit_kernel
 from anyrnn._backends.cpu.plan import Plan
 from anyrnn._backends.cpu.schedule import CACHE_LINE, Region, Schedule, round_up
 from anyrnn._backends.cpu.target import Target
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
-from anyrnn._errors import describe, dtype_name
 
 # A block is as large as stays in the second-level cache, but deep enough for its products to run at full rate.
 BLOCK_BYTES = 256 << 10
 MIN_BLOCK_TOKENS, MAX_BLOCK_TOKENS = 96, 192
 MAX_TILE_ROWS = 48
-# Very wide cells get fewer tokens than that.
-MAX_SCRATCH_BYTES = 32 << 20
-# Python sees Ctrl-C only between launches, so one does no more than this for each worker: about 0.1 s.
-WORK_PER_LAUNCH = 1 << 31
-
-_CPU = torch.device("cpu")
-
-
-def allocate(nbytes: int) -> Tensor:
-    """Aligned bytes. NumPy asks the system for huge pages, which makes a large buffer's first touch far cheaper."""
-    if nbytes < 4 << 20:
-        return torch.empty(nbytes, dtype=torch.uint8, device=_CPU)
-    memory = torch.from_numpy(np.empty(nbytes + CACHE_LINE, dtype=np.uint8))
-    start = -memory.data_ptr() % CACHE_LINE
-    return memory[start : start + nbytes]
-
-
-class Arguments:
-    """The job of one launch, with every tensor that it points into kept alive."""
-
-    def __init__(self) -> None:
-        self.values: dict[Hashable, int] = {}
-        self._alive: list[object] = []
-
-    def _address(self, tensor: Tensor, what: object, dtype: torch.dtype, fits: bool, reach: int) -> int:
-        """`reach` is the index of the last element that the kernel may touch."""
-        if not fits or tensor.dtype is not dtype or not tensor.is_cpu:
-            raise RuntimeError(
-                f"scan's kernel expected other sizes, or {dtype_name(dtype)} on the CPU, for {what}, which is "
-                f"{describe(tensor)}; was it replaced or resized between forward and backward?"
-            )
-        address = tensor.data_ptr()
-        if (
-            tensor.numel()
-            and (tensor.storage_offset() + reach + 1) * dtype.itemsize > tensor.untyped_storage().nbytes()
-        ):
-            raise RuntimeError(f"the memory of {what}, {describe(tensor)}, has been freed or shrunk")
-        self._alive.append(tensor)
-        return address
-
-    def whole(self, key: Hashable, tensor: Tensor, size: int, dtype: torch.dtype) -> None:
-        tensor = _readable(tensor).contiguous()
-        self.values[key] = self._address(
-            tensor, "a weight or saved tensor", dtype, tensor.numel() == size, size - 1
-        )
-
-    def rows(self, role: str, position: int, tensor: Tensor, leading: tuple[int, ...], node: Node) -> None:
-        """A tensor `[T, B, ...]` or `[B, ...]`, with any strides for those, which holds values of `node`."""
-        tensor, axes = _readable(tensor), len(leading)
-        shape, strides = tensor.shape, tensor.stride()
-        if not _is_dense(shape[axes:], strides[axes:]):
-            # What is only repeated over rows or steps, like the gradient of a sum, is copied once.
-            once = tuple(slice(None) if stride else slice(1) for stride in strides[:axes])
-            tensor = tensor[once].contiguous().expand(shape)
-            strides = tensor.stride()
-        size = math.prod(shape[axes:])
-        reach = sum((count - 1) * stride for count, stride in zip(leading, strides)) + size - 1
-        fits = shape[:axes] == leading and size == node.size
-        self.values[role, position, "address"] = self._address(tensor, role, node.dtype, fits, reach)
-        self.values[role, position, "row"] = strides[axes - 1] * node.dtype.itemsize
-        self.values[role, position, "step"] = strides[0] * node.dtype.itemsize
-
-    def same_rows(self, role: str, position: int, address: int) -> None:
-        self.values[role, position, "address"] = address
-        self.values[role, position, "row"] = 0
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    """Some tensors only stand for their values: lazily negated ones, and autograd's zeros without memory."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
-
-
-def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    expected = 1
-    for size, stride in zip(reversed(shape), reversed(strides)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+# Python sees Ctrl-C only between launches, so in one a worker does no more multiply-adds than this.
+WORK_PER_LAUNCH = 1 << 32
 
 
 def work_per_token(sweep: Sweep) -> int:
@@ -114,29 +35,53 @@ def work_per_token(sweep: Sweep) -> int:
 
 class Kernel:
     def __init__(self, sweep: Sweep, target: Target, recorded: bool) -> None:
-        self.sweep = sweep
         self.schedule = Schedule(sweep.hoisting_only_products(), target.lanes)
-        self.module, self._keys = emit_kernel(self.schedule, recorded)
+        self.module, job = emit_kernel(self.schedule, recorded)
         self._code = jit.load(self.module, target)
-        self._prepare, self._run = (threads.Task(self._code.addresses[name]) for name in (PREPARE, RUN))
+        self._prepare, self._run, self._gather = (
+            threads.Task(self._code.addresses[name]) for name in (PREPARE, RUN, GATHER)
+        )
 
-        self._operands = [key for key in self._keys if isinstance(key, Node)]
+        self._operands = [key for key in job.places if isinstance(key, Node) and key.kind is Kind.SHARED]
         finishing = [arg for node in sweep.finish for arg in node.args] + list(sweep.weight_grads.values())
         shared = ancestors(self._operands + [node for node in finishing if node.kind is Kind.SHARED])
         self._weights = [node for node in shared if node.op == "input"]
-        self._once = Evaluator([node for node in shared if node.op != "input"], _CPU)
-        self._finish = Evaluator(sweep.finish, _CPU)
+        self._once = Evaluator([node for node in shared if node.op != "input"], memory.CPU)
+        self._finish = Evaluator(sweep.finish, memory.CPU)
 
         pitches = self.schedule.pitches
         self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
-        tokens = max(BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1), MIN_BLOCK_TOKENS)
-        self._block_tokens = min(tokens, MAX_BLOCK_TOKENS)
-        self._blocks_per_launch = max(WORK_PER_LAUNCH // (work_per_token(sweep) * self._block_tokens), 1)
-        self._layout = scratch_layout(
-            self.schedule, min(MAX_TILE_ROWS, self._block_tokens), self._block_tokens
+        tokens = BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1)
+        tokens = min(max(tokens, MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
+        layout = scratch_layout(self.schedule, MAX_TILE_ROWS, tokens)
+        self._scratch_bytes = layout["scratch_bytes"]
+        # A carry that is not given is read from here, at a stride of 0.
+        self._zeros = array.array(
+            "b", bytes(max((node.nbytes for node, _ in sweep.carry.values()), default=0))
+        )
+        constants = {
+            **layout,
+            "blocks_per_launch": max(WORK_PER_LAUNCH // (work_per_token(sweep) * tokens), 1),
+        }
+        for position in sweep.carry:
+            constants["first_carry", position] = self._zeros.buffer_info()[0]
+            constants["initial", position] = 0 if sweep.backward else self._zeros.buffer_info()[0]
+        self._places = job.places
+        self._constants = array.array("q", bytes(8 * (job.size + 1)))
+        for key, number in constants.items():
+            self._constants[job.places.get(key, -1)] = number
+
+    def arguments(self) -> Arguments:
+        return Arguments(self._places, self._constants)
+
+    def tape_bytes(self, plan: Plan) -> int:
+        return self.schedule.region_bytes(Region.TAPE, round_up(plan.tokens, CACHE_LINE)) + 8 * (
+            plan.tokens + plan.rows
         )
 
-    def launch(self, arguments: Arguments, plan: Plan, weights: dict[int, Tensor]) -> dict[int, Tensor]:
+    def launch(
+        self, arguments: Arguments, plan: Plan, weights: dict[int, Tensor], tape: Tensor | None
+    ) -> dict[int, Tensor]:
         """Runs the sweep, and gives the gradients of the weights, if any."""
         values: Values = {}
         for node in self._weights:
@@ -145,43 +90,39 @@ class Kernel:
         self._once(values)
         for node in self._operands:
             arguments.whole(node, values[node], node.size, node.dtype)
-
-        panel_bytes = self.schedule.panel_bytes
-        memory = allocate(panel_bytes + plan.workers * self._layout["scratch_bytes"])
-        unfinished = array.array("q", [0] * plan.workers)
-        known = {**self._layout, **plan.arguments, **arguments.values}
-        known["panels"] = memory.data_ptr()
-        known["scratch"] = memory.data_ptr() + panel_bytes
-        known["unfinished"] = unfinished.buffer_info()[0]
-        known["blocks_per_launch"] = self._blocks_per_launch
-        job = array.array("q", [known[key] for key in self._keys])
-
-        self._prepare(plan.workers, job.buffer_info()[0])
-        self._run(plan.workers, job.buffer_info()[0])
-        while any(unfinished):
-            for worker in range(plan.workers):
-                unfinished[worker] = 0
-            self._run(plan.workers, job.buffer_info()[0])
-
-        if not self.sweep.weight_grads:
-            return {}
-        floats = memory.view(torch.float32)
-        start = int(floats.storage_offset()) + (panel_bytes + self._layout["accumulators"]) // 4
-        for node, total in self.schedule.accumulators.items():
-            sizes, strides = [total.height, total.width], [total.pitch // 4, 1]
-            if total.transposed:
-                sizes, strides = sizes[::-1], strides[::-1]
-            shares = floats.as_strided(
-                [plan.workers, *sizes],
-                [self._layout["scratch_bytes"] // 4, *strides],
-                start + total.offset // 4,
+        sums = self.schedule.accumulators
+        for node, total in sums.items():
+            values[node] = torch.empty(
+                node.shape[::-1] if total.transposed else node.shape, dtype=node.dtype, device=memory.CPU
             )
-            values[node] = shares.sum(0).reshape(node.shape)
-        self._finish(values)
-        return {position: values[node] for position, node in self.sweep.weight_grads.items()}
+        arguments.update({node: values[node].data_ptr() for node in sums})
+        arguments.update(plan.arguments)
+        if tape is not None:
+            size = self.tape_bytes(plan)
+            end_records = arguments.whole("tape", tape, size, torch.uint8) + size - 8 * plan.rows
+            arguments.update(
+                {
+                    ("capacity", Region.TAPE): round_up(plan.tokens, CACHE_LINE),
+                    "records": end_records - 8 * plan.tokens,
+                    "end_records": end_records,
+                }
+            )
 
-    def tape_layout(self, plan: Plan, rows: int) -> tuple[int, int, int]:
-        """The tape's capacity in tokens, where its records begin, and its size."""
-        capacity = round_up(plan.tokens, CACHE_LINE)
-        records = self.schedule.region_bytes(Region.TAPE, capacity)
-        return capacity, records, records + 8 * (plan.tokens + rows)
+        unfinished = array.array("q", [1])
+        panel_bytes, workers, job = self.schedule.panel_bytes, plan.workers, arguments.address
+        with memory.scratch(panel_bytes + workers * self._scratch_bytes) as start:
+            arguments.update(
+                {"panels": start, "scratch": start + panel_bytes, "unfinished": unfinished.buffer_info()[0]}
+            )
+            self._prepare(workers, job)
+            while unfinished[0]:
+                unfinished[0] = 0
+                self._run(workers, job)
+            if sums:
+                self._gather(workers, job)
+
+        for node, total in sums.items():
+            if total.transposed:
+                values[node] = values[node].t()
+        self._finish(values)
+        return {position: values[node] for position, node in self.schedule.sweep.weight_grads.items()}

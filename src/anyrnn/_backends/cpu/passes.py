@@ -224,7 +224,7 @@ def _emit_total(frame: Frame, node: Node, first: Value | int, count: Value) -> N
 
 
 def add_into(
-    result: Value, source: Value, size: int, lanes: int, count: Value | int = 1, pitch: int = 0
+    result: Value, source: Value, size: int, lanes: int, count: Value | int = 1, pitch: Value | int = 0
 ) -> None:
     """Adds `count` rows of `size` floats to the row at `result`."""
     code = result.code

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -15,7 +16,7 @@ class Plan:
     """
 
     def __init__(self, lengths: Integers, counts: Integers, workers: int) -> None:
-        rows = len(counts)
+        rows = self.rows = len(counts)
         order = np.argsort(-counts, kind="stable")
         counts = counts[order]
         ends = np.cumsum(counts)
@@ -26,7 +27,6 @@ class Plan:
         row_bounds = [0, *sorted({cut for cut in cuts if 0 < cut < rows}), rows]
         token_bounds = [int(ends[bound - 1]) if bound else 0 for bound in row_bounds]
         self.workers = len(row_bounds) - 1
-        self.most_rows = max(stop - start for start, stop in itertools.pairwise(row_bounds))
         parts = {
             "lengths": lengths,
             "order": order,
@@ -38,7 +38,11 @@ class Plan:
         starts = itertools.accumulate(
             (8 * len(part) for part in parts.values()), initial=self._table.ctypes.data
         )
-        self.arguments = dict(zip(parts, starts), rows=rows, workers=self.workers)
+        self.arguments: dict[Hashable, int] = {
+            **dict(zip(parts, starts)),
+            "rows": rows,
+            "workers": self.workers,
+        }
 
 
 def make_plan(grid: Grid, most_workers: int, tokens_per_worker: int) -> Plan:

@@ -1,18 +1,20 @@
 """Runs a captured cell as generated kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyrnn._backends.cpu import threads
-from anyrnn._backends.cpu.launch import Arguments, Kernel, allocate, work_per_token
-from anyrnn._backends.cpu.plan import Plan, make_plan
+from anyrnn._backends.cpu import memory, threads
+from anyrnn._backends.cpu.arguments import Arguments
+from anyrnn._backends.cpu.launch import Kernel, work_per_token
+from anyrnn._backends.cpu.plan import make_plan
 from anyrnn._backends.cpu.pointwise import has_kernel
-from anyrnn._backends.cpu.schedule import Region
 from anyrnn._backends.cpu.target import host
-from anyrnn._backends.runner import Gradients, Tape
+from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._capture.capture import Capture
+from anyrnn._cell.call import Operands
 from anyrnn._compiler.ir import Kind, ancestors
 from anyrnn._compiler.partition import Sweep
 from anyrnn._errors import NotFusable, dtype_name
@@ -37,10 +39,6 @@ class CpuRunner:
         self._target = host()
         self._kernels: dict[Sweep, Kernel] = {}
         self._tokens_per_worker = -(-WORK_PER_WORKER // work_per_token(self._program.forward))
-        with torch.inference_mode(False):
-            self._zeros = torch.zeros(
-                max(node.nbytes for node in self._program.step.state), dtype=torch.uint8, device="cpu"
-            )
         self.kernel(self._program.forward)
 
     def kernel(self, sweep: Sweep) -> Kernel:
@@ -53,35 +51,22 @@ class CpuRunner:
         return None
 
     def forward(
-        self,
-        grid: Grid,
-        weights: dict[int, Tensor],
-        inputs: list[Tensor],
-        state: list[Tensor],
-        initial: list[Tensor],
+        self, grid: Grid, weights: dict[int, Tensor], operands: Operands
     ) -> tuple[list[Tensor], list[Tensor], Tape]:
         sweep = self._program.forward
         kernel = self.kernel(sweep)
         plan = make_plan(grid, threads.available(), self._tokens_per_worker)
+        arguments = kernel.arguments()
         outputs = [grid.new_sequence(*slot) for slot in self._output_slots]
-        final = [slot.empty(grid.rows) for slot in self._signature.state]
-        arguments = self._arguments(
-            sweep,
-            grid,
-            {"inputs": inputs},
-            dict(enumerate(outputs)),
-            state,
-            dict(enumerate(final)),
-            dict(enumerate(initial)),
-        )
+        _add_sequences(arguments, sweep, grid, {"inputs": operands.inputs}, enumerate(outputs))
+        final = self._add_carry(arguments, sweep, grid, operands.state)
+        for position, leaf in enumerate(operands.initial):
+            arguments.given(("initial", position), leaf, (grid.rows,), sweep.carry[position][0])
         marks = grid.marks()
-        arguments.values.update(marks=0 if marks is None else marks.ctypes.data, reverse=int(grid.reverse))
-        tape = []
-        if self._signature.differentiable:
-            tape = [allocate(kernel.tape_layout(plan, grid.rows)[2])]
-            _add_tape(arguments, kernel, plan, grid, tape[0])
-        kernel.launch(arguments, plan, weights)
-        return outputs, final, Tape(tape, plan)
+        arguments.update({"marks": 0 if marks is None else marks.ctypes.data, "reverse": grid.reverse})
+        tape = memory.allocate(kernel.tape_bytes(plan)) if self._signature.differentiable else None
+        kernel.launch(arguments, plan, weights, tape)
+        return outputs, list(final.values()), Tape([] if tape is None else [tape], plan)
 
     def backward(
         self,
@@ -89,62 +74,55 @@ class CpuRunner:
         grid: Grid,
         tape: Tape,
         weights: dict[int, Tensor],
-        inputs: list[Tensor],
-        output_grads: list[Tensor | None],
-        final_grads: list[Tensor | None],
+        operands: Operands,
+        upstream: Upstream,
     ) -> Gradients:
         kernel = self.kernel(sweep)
+        arguments = kernel.arguments()
         input_grads = {
             position: grid.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs
         }
-        state_grads, initial_grads = (
-            {position: self._signature.state[position].empty(grid.rows) for position in sweep.carry}
-            for _ in range(2)
+        _add_sequences(
+            arguments,
+            sweep,
+            grid,
+            {"inputs": operands.inputs, "output_grads": upstream.outputs},
+            input_grads.items(),
         )
-        sequences = {"inputs": inputs, "output_grads": output_grads}
-        arguments = self._arguments(
-            sweep, grid, sequences, input_grads, final_grads, state_grads, initial_grads
-        )
-        _add_tape(arguments, kernel, tape.plan, grid, tape.tensors[0])
-        return Gradients(
-            kernel.launch(arguments, tape.plan, weights), input_grads, state_grads, initial_grads
-        )
+        state_grads = self._add_carry(arguments, sweep, grid, upstream.state)
+        initial_grads = {}
+        for position, leaf in enumerate(operands.initial):
+            if leaf.requires_grad and position in sweep.carry:
+                initial_grads[position] = self._signature.state[position].zeros(grid.rows)
+                arguments.own(("initial", position), initial_grads[position], 1)
+        weight_grads = kernel.launch(arguments, tape.plan, weights, tape.tensors[0])
+        return Gradients(weight_grads, input_grads, state_grads, initial_grads)
 
-    def _arguments(
-        self,
-        sweep: Sweep,
-        grid: Grid,
-        sequences: Mapping[str, Sequence[Tensor | None]],
-        results: dict[int, Tensor],
-        first_carry: Sequence[Tensor | None],
-        last_carry: dict[int, Tensor],
-        initial: dict[int, Tensor],
-    ) -> Arguments:
-        arguments = Arguments()
-        for node in sweep.inputs:
-            role, position = node.params
-            sequence = sequences[role][position]
-            assert sequence is not None
-            arguments.rows(role, position, sequence, (grid.steps, grid.rows), node)
-        for position, node in sweep.outputs.items():
-            arguments.rows("results", position, results[position], (grid.steps, grid.rows), node)
+    def _add_carry(
+        self, arguments: Arguments, sweep: Sweep, grid: Grid, first: Sequence[Tensor | None]
+    ) -> dict[int, Tensor]:
+        """Gives the tensors that the last carry will be written to."""
+        last = {}
         for position, (node, _) in sweep.carry.items():
-            tensors = first_carry[position], last_carry[position], initial.get(position)
-            for role, tensor in zip(("first_carry", "last_carry", "initial"), tensors):
-                if tensor is None:
-                    arguments.same_rows(role, position, self._zeros.data_ptr())
-                else:
-                    arguments.rows(role, position, tensor, (grid.rows,), node)
-        return arguments
+            if (leaf := first[position]) is not None:
+                arguments.given(("first_carry", position), leaf, (grid.rows,), node)
+            last[position] = self._signature.state[position].empty(grid.rows)
+            arguments.own(("last_carry", position), last[position], 1)
+        return last
 
 
-def _add_tape(arguments: Arguments, kernel: Kernel, plan: Plan, grid: Grid, tape: Tensor) -> None:
-    capacity, records, size = kernel.tape_layout(plan, grid.rows)
-    arguments.whole("tape", tape, size, torch.uint8)
-    values = arguments.values
-    values["capacity", Region.TAPE] = capacity
-    values["records"] = values["tape"] + records
-    values["end_records"] = values["records"] + 8 * plan.tokens
+def _add_sequences(
+    arguments: Arguments,
+    sweep: Sweep,
+    grid: Grid,
+    given: Mapping[str, Sequence[Any]],
+    results: Iterable[tuple[int, Tensor]],
+) -> None:
+    for node in sweep.inputs:
+        role, position = node.params
+        arguments.given(node.params, given[role][position], (grid.steps, grid.rows), node)
+    for position, result in results:
+        arguments.own(("results", position), result, 2)
 
 
 def _require_kernels(capture: Capture) -> None:

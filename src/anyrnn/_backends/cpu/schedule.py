@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyrnn._compiler.ir import Kind, Node, Shape
-from anyrnn._compiler.ops import REDUCTIONS
+from anyrnn._compiler.ops import FUNCTIONS, REDUCTIONS
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.views import Layout, dense_strides
 
 CACHE_LINE = 64
 
 
-class Region(enum.Enum):
+class Region(enum.StrEnum):
     STEP = "one entry for each row of a step"
     BLOCK = "one for each token of a block"
     TAPE = "one for each token of the call"
@@ -45,6 +45,11 @@ class Pass:
     shape: Shape
     nodes: list[Node] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+
+    @property
+    def costly(self) -> bool:
+        """Has a function such as tanh. With two, the loop would run out of registers and wait on itself."""
+        return any(node.op in FUNCTIONS for node in self.nodes)
 
 
 class Panels(NamedTuple):
@@ -144,7 +149,7 @@ class Schedule:
         items: list[Pass | Node] = []
         ready: dict[Node, int] = {}  # the item that completes a node
 
-        def join(shape: Shape, operands: tuple[Node, ...]) -> tuple[Pass, int]:
+        def join(shape: Shape, operands: tuple[Node, ...], costly: bool = False) -> tuple[Pass, int]:
             """The last pass of this shape, if the operands are complete before it or in its registers."""
             earliest = 0
             for operand in operands:
@@ -152,6 +157,8 @@ class Schedule:
                     earliest = max(earliest, position + (not _in_registers(operand, items[position])))
             for position in reversed(range(earliest, len(items))):
                 if isinstance(item := items[position], Pass) and item.shape == shape:
+                    if costly and item.costly:
+                        break
                     return item, position
             items.append(item := Pass(shape))
             return item, len(items) - 1
@@ -167,7 +174,9 @@ class Schedule:
                     ready[node] = max(ready.get(node, 0), position)
             elif node.op != "view":
                 item, ready[node] = join(
-                    node.args[0].shape if node.op in REDUCTIONS else node.shape, node.args
+                    node.args[0].shape if node.op in REDUCTIONS else node.shape,
+                    node.args,
+                    node.op in FUNCTIONS,
                 )
                 item.nodes.append(node)
             elif node in self.tape:  # a slice is kept without the rest of its source

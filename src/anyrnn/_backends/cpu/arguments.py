@@ -1,0 +1,84 @@
+"""The only place where a tensor becomes a pointer, and so the last check before a kernel."""
+
+import array
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor
+
+from anyrnn._compiler.ir import Node
+from anyrnn._errors import describe, dtype_name
+
+
+class Arguments:
+    """The job of one launch. It keeps alive every tensor that it points into."""
+
+    __slots__ = ("_alive", "_job", "_places")
+
+    def __init__(self, places: dict[Hashable, int], constants: "array.array[int]") -> None:
+        self._places, self._job = places, constants[:]
+        self._alive: list[Tensor] = []
+
+    @property
+    def address(self) -> int:
+        return self._job.buffer_info()[0]
+
+    def update(self, numbers: Mapping[Hashable, int]) -> None:
+        """A key that the kernel never asked for has no place, and goes to the spare one at the end."""
+        job, place_of = self._job, self._places.get
+        for key, number in numbers.items():
+            job[place_of(key, -1)] = number
+
+    def whole(self, key: Hashable, tensor: Tensor, size: int, dtype: torch.dtype) -> int:
+        """A tensor of `size` elements, to be read in its flat order."""
+        tensor = _readable(tensor, dtype, tensor.numel() == size).contiguous()
+        address = self._job[self._places.get(key, -1)] = self._pointer(tensor, size * dtype.itemsize)
+        return address
+
+    def given(self, key: Hashable, tensor: Tensor, leading: tuple[int, ...], node: Node) -> None:
+        """A tensor `[T, B, ...]` or `[B, ...]` that holds values of `node`, with any strides."""
+        shape, axes = tensor.shape, len(leading)
+        tensor = _readable(tensor, node.dtype, shape[:axes] == leading and shape[axes:].numel() == node.size)
+        if tensor.is_contiguous():
+            extent = tensor.nbytes
+        else:
+            strides = tensor.stride()[:axes]
+            if not tensor[(slice(1),) * axes].is_contiguous():
+                # What is only repeated over rows or steps, like the gradient of a sum, is copied once.
+                once = tuple(slice(None) if stride else slice(1) for stride in strides)
+                tensor = tensor[once].contiguous().expand(shape)
+            last_row = sum((count - 1) * stride for count, stride in zip(leading, tensor.stride()))
+            extent = last_row * node.dtype.itemsize + node.nbytes
+        self._place_rows(key, self._pointer(tensor, extent), tensor, axes)
+
+    def own(self, key: Hashable, tensor: Tensor, axes: int) -> None:
+        """As `given`, for a tensor that the backend has just made for the purpose."""
+        self._alive.append(tensor)
+        self._place_rows(key, tensor.data_ptr(), tensor, axes)
+
+    def _place_rows(self, key: Hashable, address: int, tensor: Tensor, axes: int) -> None:
+        job, place, strides, itemsize = self._job, self._places[key], tensor.stride(), tensor.itemsize
+        job[place], job[place + 1], job[place + 2] = (
+            address,
+            strides[axes - 1] * itemsize,
+            strides[0] * itemsize,
+        )
+
+    def _pointer(self, tensor: Tensor, extent: int) -> int:
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        if tensor.numel() and (not address or address + extent > storage.data_ptr() + storage.nbytes()):
+            raise RuntimeError(
+                f"scan was given a tensor, {describe(tensor)}, whose memory has been freed or shrunk"
+            )
+        self._alive.append(tensor)
+        return address
+
+
+def _readable(tensor: Tensor, dtype: torch.dtype, fits: bool) -> Tensor:
+    if not fits or tensor.dtype is not dtype or not tensor.is_cpu:
+        raise RuntimeError(
+            f"scan's kernel expected {dtype_name(dtype)} on the CPU, in the sizes of the call, but got "
+            f"{describe(tensor)}; was a tensor converted or resized between forward and backward?"
+        )
+    # Some tensors only stand for their values: lazily negated ones, and autograd's zeros without memory.
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
