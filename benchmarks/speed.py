@@ -37,22 +37,16 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), help="S, M, L, XL, or T,B,H")
-    parser.add_argument(
-        "--odd", action="store_const", const=ODD_SHAPES, dest="shapes", help="odd shapes instead"
-    )
+    parser.add_argument("--odd", action="store_const", const=ODD_SHAPES, dest="shapes", help="odd shapes instead")
     parser.add_argument("--seconds", type=float, default=4, help="for each workload and shape")
-    parser.add_argument(
-        "--skip", nargs="+", default=[], metavar="PEER", help='such as JAX or "compiled cell"'
-    )
+    parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help='such as JAX or "compiled cell"')
     args = parser.parse_args(argv)
     if importlib.util.find_spec("jax") is None:
         print('JAX is left out; pip install ".[jax]" adds it.')
         args.skip.append("JAX")
 
     rate = matmul_rate()
-    print(
-        f"torch {torch.__version__}, {torch.get_num_threads()} threads, matmul rate {rate / 1e9:.0f} GFLOP/s"
-    )
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, matmul rate {rate / 1e9:.0f} GFLOP/s")
     print("Ratios are the peer's time over anyrnn's: the median, with quartiles.")
     for workload in args.workloads:
         print(f"\n{workload}")
@@ -62,17 +56,12 @@ def main(argv=None):
             times = take_turns(contenders_for(workload, case, args.skip), args.seconds)
             ours = times.pop("anyrnn")
             seconds = statistics.median(ours)
-            line = (
-                f"  {shape:<11}{seconds * 1e3:8.2f} ms {case.flop / seconds / rate:5.0%} of the matmul rate"
-            )
+            line = f"  {shape:<11}{seconds * 1e3:8.2f} ms {case.flop / seconds / rate:5.0%} of the matmul rate"
             for peer, theirs in times.items():
                 medians[peer].append(ratio(theirs, ours).median)
                 line += f"   {peer} {ratio(theirs, ours)}"
             print(line, flush=True)
-        print(
-            "  geometric mean:",
-            ", ".join(f"{peer} {geometric_mean(of):.2f}x" for peer, of in medians.items()),
-        )
+        print("  geometric mean:", ", ".join(f"{peer} {geometric_mean(of):.2f}x" for peer, of in medians.items()))
 
 
 if __name__ == "__main__":

@@ -53,9 +53,7 @@ class Case:
     @property
     def flop(self):
         """Of the matrix products in the steps that are taken: one forward, and two backward."""
-        steps = (
-            self.options["lengths"].sum() if "lengths" in self.options else self.x.shape[0] * self.x.shape[1]
-        )
+        steps = self.options["lengths"].sum() if "lengths" in self.options else self.x.shape[0] * self.x.shape[1]
         return 6 * int(steps) * sum(weight.numel() for weight in self.cell.parameters() if weight.dim() == 2)
 
 

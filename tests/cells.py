@@ -100,9 +100,7 @@ class Sliced(nn.Module):
         h, line = state or (x.new_zeros(len(x), size), x.new_zeros(len(x), 2 * size))
         gates = torch.cat([x, h], 1) @ self.weight
         keep = gates[:, :size].sigmoid()
-        h = keep * line[:, :size] + (1 - keep) * torch.tanh(
-            gates[:, size : 2 * size] * gates[:, -size:].cos()
-        )
+        h = keep * line[:, :size] + (1 - keep) * torch.tanh(gates[:, size : 2 * size] * gates[:, -size:].cos())
         return h, torch.cat([line[:, size:], h], 1)
 
 

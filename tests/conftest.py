@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from anyrnn._backends.cpu import memory, runner
+from anyrnn._backends.cpu import memory, plan, runner
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -19,9 +19,10 @@ def _own_kernel_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _strict_kernels(monkeypatch):
-    """Scratch memory starts as NaN, and even small calls are shared among threads."""
+    """Scratch memory starts as NaN, and even small calls are shared evenly among threads."""
     allocate = memory.allocate
     monkeypatch.setattr(memory, "allocate", lambda nbytes: allocate(nbytes).fill_(255))
     monkeypatch.setattr(memory, "MAX_KEPT_BYTES", 0)
     monkeypatch.setattr(runner, "WORK_PER_WORKER", 1)
+    monkeypatch.setattr(plan, "MIN_WAKINGS_SAVED", 0)
     torch.manual_seed(0)

@@ -54,9 +54,7 @@ def row_by_row(
         return each(lambda leaf: leaf[b : b + 1], initial) if starts is not None and starts[t, b] else s
 
     with torch.no_grad():
-        first = step(
-            each(lambda leaf: leaf.new_ones(1, *leaf.shape[2:]), x), each(lambda leaf: leaf[:1], state), 0
-        )
+        first = step(each(lambda leaf: leaf.new_ones(1, *leaf.shape[2:]), x), each(lambda leaf: leaf[:1], state), 0)
     blank = each(torch.zeros_like, first[0])
     ys, finals = [], []
     for b in range(rows):
@@ -88,9 +86,7 @@ def assert_close(found, expected, name="", tolerance=1e-5, floor=1e-3):
 
 
 def gradients(results, upstream, sources):
-    pairs = [
-        (result, grad.to(result.dtype)) for result, grad in zip(results, upstream) if result.requires_grad
-    ]
+    pairs = [(result, grad.to(result.dtype)) for result, grad in zip(results, upstream) if result.requires_grad]
     wanted = [source for source in sources if source.requires_grad]
     if not pairs:
         return [None] * len(sources)
@@ -99,16 +95,12 @@ def gradients(results, upstream, sources):
     return [next(found) if source.requires_grad else None for source in sources]
 
 
-def compare(
-    cell, x, state=None, *, backend="fused", batch_first=False, tolerance=1e-5, floor=1e-3, **options
-):
+def compare(cell, x, state=None, *, backend="fused", batch_first=False, tolerance=1e-5, floor=1e-3, **options):
     """Checks outputs, final state and every gradient. `x` and the flags are time first, whatever `batch_first` is."""
     context = options.pop("context", None)
     given = each(lambda leaf: leaf.detach().requires_grad_(leaf.is_floating_point()), (x, state, context))
     turn = (lambda leaf: leaf.transpose(0, 1)) if batch_first else (lambda leaf: leaf)
-    flags = {
-        name: turn(options[name]) for name in ("mask", "starts", "detach") if options.get(name) is not None
-    }
+    flags = {name: turn(options[name]) for name in ("mask", "starts", "detach") if options.get(name) is not None}
     y, final = scan(
         cell,
         each(turn, given[0]),
@@ -125,9 +117,7 @@ def compare(
     wide = each(lambda leaf: widen(leaf.detach()).requires_grad_(leaf.is_floating_point()), given)
     initial = cell_initial(wide_cell, final)
     expected = tensors(
-        row_by_row(
-            wide_cell, wide[0], initial if state is None else wide[1], initial, context=wide[2], **options
-        )
+        row_by_row(wide_cell, wide[0], initial if state is None else wide[1], initial, context=wide[2], **options)
     )
 
     for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):

@@ -59,10 +59,7 @@ def test_second_derivatives_with_a_learned_start_and_a_chain_of_calls():
         y, _ = scan(cell, x, state, starts=starts, backend=backend)
         first = torch.autograd.grad(y["read"].square().sum(), list(cell.parameters()), create_graph=True)
         grads.append(
-            [
-                *first,
-                *torch.autograd.grad(sum(grad.square().sum() for grad in first), list(cell.parameters())),
-            ]
+            [*first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), list(cell.parameters()))]
         )
     for ours, theirs in zip(*grads):
         assert_close(ours, theirs)
@@ -71,9 +68,7 @@ def test_second_derivatives_with_a_learned_start_and_a_chain_of_calls():
 def test_gradcheck_in_float64():
     cell, flags = nn.GRUCell(2, 3).double(), random_flags(3, 2) | {"detach": None, "lengths": [3, 2]}
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(3, 2, 2), (2, 3)]]
-    assert torch.autograd.gradcheck(
-        lambda x, h: anyrnn.scan(cell, x, h, **flags), inputs, check_batched_grad=True
-    )
+    assert torch.autograd.gradcheck(lambda x, h: anyrnn.scan(cell, x, h, **flags), inputs, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(lambda x, h: anyrnn.scan(cell, x, h, **flags), inputs)
 
 
@@ -121,9 +116,7 @@ def test_autocast_is_seen_after_a_fused_call():
 
 @quietly
 def test_meta_device():
-    y, (h, _) = anyrnn.scan(
-        nn.LSTMCell(3, 5, device="meta"), torch.empty(4, 2, 3, device="meta"), lengths=[4, 1]
-    )
+    y, (h, _) = anyrnn.scan(nn.LSTMCell(3, 5, device="meta"), torch.empty(4, 2, 3, device="meta"), lengths=[4, 1])
     assert (y.shape, h.shape, y.is_meta) == ((4, 2, 5), (2, 5), True)
 
 
@@ -198,9 +191,7 @@ def test_an_unused_output_gives_no_gradient_and_no_nan(backend):
     cell, x = Reporting(), torch.randn(5, 3, 3)
     for loss in (lambda y, h: y["h"].sum(), lambda y, h: h.sum()):
         found, expected = (
-            torch.autograd.grad(
-                loss(*scan(cell, x, backend=name)), list(cell.parameters()), allow_unused=True
-            )
+            torch.autograd.grad(loss(*scan(cell, x, backend=name)), list(cell.parameters()), allow_unused=True)
             for name in (backend, "reference")
         )
         assert [grad is None for grad in found] == [False] * 4 + [True] * 2
@@ -224,9 +215,7 @@ def test_writes_between_forward_and_backward():
     for value in flags.values():
         value.fill_(1)
     for create_graph in (False, True):
-        for ours, theirs in zip(
-            all_grads(y.sum(), cell, x, retain_graph=True, create_graph=create_graph), expected
-        ):
+        for ours, theirs in zip(all_grads(y.sum(), cell, x, retain_graph=True, create_graph=create_graph), expected):
             assert_close(ours, theirs)
     with torch.no_grad():
         x += 1

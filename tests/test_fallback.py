@@ -116,18 +116,9 @@ REASONS = {
     "one row apart": (lambda m, z: z * 2 if len(z) > 1 else z, "on one row"),
     "many rows apart": (lambda m, z: z * 2 if len(z) > 100 else z, "on one row"),
     "these rows apart": (lambda m, z: z * 2 if len(z) == 4 else z, "on 4 rows"),
-    "backward mixes": (
-        lambda m, z: Centred.apply(z),
-        "mean in backward at .*test_fallback.py.* mixes the rows",
-    ),
-    "weight gradient clipped": (
-        lambda m, z: z * Clipped.apply(m.from_h.bias),
-        "clamp in backward .* not linear",
-    ),
-    "weight gradient shifted": (
-        lambda m, z: z * Decayed.apply(m.from_h.bias),
-        "add in backward .* not linear",
-    ),
+    "backward mixes": (lambda m, z: Centred.apply(z), "mean in backward at .*test_fallback.py.* mixes the rows"),
+    "weight gradient clipped": (lambda m, z: z * Clipped.apply(m.from_h.bias), "clamp in backward .* not linear"),
+    "weight gradient shifted": (lambda m, z: z * Decayed.apply(m.from_h.bias), "add in backward .* not linear"),
     "dropout": (lambda m, z: F.dropout(z), "at .*test_fallback.py.* draws random numbers"),
     "weight noise": (lambda m, z: z * torch.randn(5), "randn at .* draws random numbers"),
     "python random": (lambda m, z: z * 2 if random.random() < 1e-9 else z, "random numbers in Python"),
@@ -170,12 +161,7 @@ def outcome(run, cell):
         seed(1)
     y = run(cell, X)
     (y * X[:, :, :1]).sum().backward()
-    return [
-        y,
-        torch.tensor([CALLS, len(LOG)]),
-        *cell.buffers(),
-        *(weight.grad for weight in cell.parameters()),
-    ]
+    return [y, torch.tensor([CALLS, len(LOG)]), *cell.buffers(), *(weight.grad for weight in cell.parameters())]
 
 
 @pytest.mark.parametrize("name", REASONS)

@@ -42,9 +42,7 @@ def unpacks(m, x, state):
 
 @backends
 @pytest.mark.parametrize("rows", [1, 2, 3])
-@pytest.mark.parametrize(
-    ("step", "returns_output"), [(output_and_h, True), (output_and_h_c, True), (unpacks, False)]
-)
+@pytest.mark.parametrize(("step", "returns_output"), [(output_and_h, True), (output_and_h_c, True), (unpacks, False)])
 def test_the_form_is_probed(backend, rows, step, returns_output):
     cell = Stateless(step)
     cell.returns_output = returns_output

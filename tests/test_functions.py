@@ -9,22 +9,7 @@ from torch import nn
 import anyrnn
 
 NAMES = ["exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "atan", "sin", "cos", "sqrt", "rsqrt"]
-EDGES = [
-    0.0,
-    -0.0,
-    math.inf,
-    -math.inf,
-    math.nan,
-    1.0,
-    -1.0,
-    88.7,
-    88.73,
-    -87.4,
-    -103.9,
-    -104.1,
-    1e-45,
-    3.4e38,
-]
+EDGES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 88.7, 88.73, -87.4, -103.9, -104.1, 1e-45, 3.4e38]
 
 
 class Apply(nn.Module):
@@ -85,6 +70,4 @@ def test_a_held_state_does_not_leak():
 )
 def test_nan_and_ties_as_in_torch(function):
     values = torch.tensor([*EDGES, 0.2, 0.6, *range(-8, 8)])
-    torch.testing.assert_close(
-        fused(function, values), function(values.view(2, 16)).flatten(), equal_nan=True
-    )
+    torch.testing.assert_close(fused(function, values), function(values.view(2, 16)).flatten(), equal_nan=True)

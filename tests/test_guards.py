@@ -84,9 +84,7 @@ CHANGES = {
     "method overridden": lambda cell, patch: patch.setattr(
         Tunable, "mix", lambda self, x, h: self.from_x(x) - self.from_h(h)
     ),
-    "forward of the instance": lambda cell, patch: setattr(
-        cell, "forward", types.MethodType(Elman.forward, cell)
-    ),
+    "forward of the instance": lambda cell, patch: setattr(cell, "forward", types.MethodType(Elman.forward, cell)),
     "global of a helper": lambda cell, patch: patch.setitem(globals(), "GAIN", 2.0),
     "global tensor": lambda cell, patch: patch.setitem(globals(), "OFFSET", torch.ones(5)),
     "default argument": lambda cell, patch: patch.setattr(helper, "__defaults__", (2.0,)),
@@ -163,11 +161,7 @@ def test_one_trace_serves_all_sizes_and_copies(captures):
         cell.steps_trained += 1
         for twin in (cell, copy.deepcopy(cell), pickle.loads(pickle.dumps(cell))):
             anyrnn.scan(
-                twin,
-                torch.randn(steps, rows, 3),
-                lengths=[steps // 2] * rows,
-                reverse=rows > 2,
-                backend="fused",
+                twin, torch.randn(steps, rows, 3), lengths=[steps // 2] * rows, reverse=rows > 2, backend="fused"
             )
     assert len(captures) == 1
 
@@ -222,15 +216,11 @@ def test_functional_call():
         def forward(self, x):
             return anyrnn.scan(self.cell, x, backend=self.backend)[0]
 
-    seeds = {
-        name: torch.randn_like(weight, requires_grad=True) for name, weight in Model("").named_parameters()
-    }
+    seeds = {name: torch.randn_like(weight, requires_grad=True) for name, weight in Model("").named_parameters()}
     grads = []
     for backend in ("fused", "reference"):
         y = torch.func.functional_call(Model(backend), {name: seed / 2 for name, seed in seeds.items()}, X)
         first = torch.autograd.grad(y.square().sum(), list(seeds.values()), create_graph=True)
-        grads.append(
-            [*first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), list(seeds.values()))]
-        )
+        grads.append([*first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), list(seeds.values()))])
     for ours, theirs in zip(*grads):
         assert_close(ours, theirs)

@@ -51,9 +51,7 @@ EXPRESSIONS = {
     "hard activations": lambda z: (
         F.hardtanh(z) - F.hardsigmoid(z) + F.hardswish(z) - F.relu6(z * 5) / 5 + F.threshold(z, 0.1, -1)
     ),
-    "shrinks": lambda z: (
-        F.softshrink(z) + F.hardshrink(z) + F.tanhshrink(z) + F.prelu(z, z.new_full([1], 0.25))
-    ),
+    "shrinks": lambda z: F.softshrink(z) + F.hardshrink(z) + F.tanhshrink(z) + F.prelu(z, z.new_full([1], 0.25)),
     "glu": lambda z: widen(F.glu(z[:, :18])),
     "exponentials": lambda z: (
         (-z.abs()).exp()
@@ -65,16 +63,10 @@ EXPRESSIONS = {
         + (z * z + 2).log10()
     ),
     "powers": lambda z: (
-        (z**2 - z**3 + z.square() + (z * z + 1) ** 1.7 + 2**z + (z * z + 1) ** -2 + (z * z + 1) ** z.tanh())
-        / 20
+        (z**2 - z**3 + z.square() + (z * z + 1) ** 1.7 + 2**z + (z * z + 1) ** -2 + (z * z + 1) ** z.tanh()) / 20
     ),
     "roots": lambda z: (
-        (z * z + 1).sqrt()
-        - (z * z + 2).rsqrt()
-        + (z * z + 1).reciprocal()
-        - 1 / (z.abs() + 3)
-        + (z * z + 1) ** 0.5
-        - 1
+        (z * z + 1).sqrt() - (z * z + 2).rsqrt() + (z * z + 1).reciprocal() - 1 / (z.abs() + 3) + (z * z + 1) ** 0.5 - 1
     ),
     "trigonometry": lambda z: z.sin() + (3 * z).cos() + z.atan() + z.erf() - z.erfc() + (z.tanh() / 2).tan(),
     "rare functions": lambda z: (
@@ -87,25 +79,14 @@ EXPRESSIONS = {
     ),
     "logit": lambda z: torch.logit(z.sigmoid() * 0.8 + 0.1) + torch.logaddexp(z, -z) - 1,
     "rounding": lambda z: (
-        z
-        + (z.floor() + z.ceil() - z.round() - z.trunc() + z.sign()) * 0.1
-        + z.frac() * 0.1
-        + z % 0.7
-        - z.fmod(0.9)
+        z + (z.floor() + z.ceil() - z.round() - z.trunc() + z.sign()) * 0.1 + z.frac() * 0.1 + z % 0.7 - z.fmod(0.9)
     ),
     "straight through": lambda z: z + (z.round() - z).detach(),
     "clamps": lambda z: (
-        z.clamp(-0.5, 0.3)
-        + z.clamp(min=0.1)
-        - z.clamp_max(-0.2)
-        + z.clamp(z.sin(), z.cos() + 2)
-        - z.clip(max=1)
+        z.clamp(-0.5, 0.3) + z.clamp(min=0.1) - z.clamp_max(-0.2) + z.clamp(z.sin(), z.cos() + 2) - z.clip(max=1)
     ),
     "extremes": lambda z: (
-        torch.maximum(z, z.cos())
-        + torch.minimum(z, -z * 2)
-        + torch.max(z, z * z)
-        - torch.min(z, z.new_tensor(0.2))
+        torch.maximum(z, z.cos()) + torch.minimum(z, -z * 2) + torch.max(z, z * z) - torch.min(z, z.new_tensor(0.2))
     ),
     "where": lambda z: (
         torch.where((z > 0) & ~(z >= 1) | (z < -1), z, z * z)
@@ -128,9 +109,7 @@ EXPRESSIONS = {
         + torch.add(z, z, alpha=-0.5)
         + (1 - z)
     ),
-    "sums": lambda z: (
-        z - z.mean(-1, keepdim=True) + column(z.sum(1)) / 19 + column((z * z).sum(dim=[1])) / 50
-    ),
+    "sums": lambda z: z - z.mean(-1, keepdim=True) + column(z.sum(1)) / 19 + column((z * z).sum(dim=[1])) / 50,
     "max and min": lambda z: (
         z
         - z.amax(1, keepdim=True)
@@ -141,25 +120,16 @@ EXPRESSIONS = {
         + column(z.argmax(1)) / 19
     ),
     "spread": lambda z: (
-        z / (z.std(-1, keepdim=True) + 0.1)
-        + column(z.var(1, unbiased=False))
-        - column(torch.std_mean(z, 1)[1])
+        z / (z.std(-1, keepdim=True) + 0.1) + column(z.var(1, unbiased=False)) - column(torch.std_mean(z, 1)[1])
     ),
-    "norms": lambda z: (
-        z / z.norm(dim=1, keepdim=True) + F.normalize(z, p=1) + column(F.cosine_similarity(z, z.cos()))
-    ),
+    "norms": lambda z: z / z.norm(dim=1, keepdim=True) + F.normalize(z, p=1) + column(F.cosine_similarity(z, z.cos())),
     "softmax": lambda z: z.softmax(-1) + z.log_softmax(1) * 0.1 + z.logsumexp(1, keepdim=True) * 0.1,
     "layer norms": lambda z: (
-        F.layer_norm(z, [19]) * 0.5
-        + F.rms_norm(z, [19], eps=1e-5) * 0.3
-        + widen(F.layer_norm(grid(z), [3, 6])) * 0.3
+        F.layer_norm(z, [19]) * 0.5 + F.rms_norm(z, [19], eps=1e-5) * 0.3 + widen(F.layer_norm(grid(z), [3, 6])) * 0.3
     ),
     "group norm": lambda z: widen(F.group_norm(z[:, :18], 3)),
     "inner reductions": lambda z: (
-        widen(grid(z).sum(1))
-        + widen(grid(z).amax(2))
-        + widen(grid(z).softmax(1))
-        + column(grid(z).mean((1, 2)))
+        widen(grid(z).sum(1)) + widen(grid(z).amax(2)) + widen(grid(z).softmax(1)) + column(grid(z).mean((1, 2)))
     ),
     "long inner reduction": lambda z: (z[:, :, None] * z[:, None, :].cos()).mean(1),
     "splits": lambda z: (
@@ -174,9 +144,7 @@ EXPRESSIONS = {
         widen(torch.stack(grid(z).unbind(1)[::-1], 1)) + widen(torch.stack([z[:, :9], z[:, 9:18].cos()], -1))
     ),
     "rows inside": lambda z: (
-        torch.stack([z, z.cos()]).mean(0)
-        + (z.t() * 0.5).t()
-        + widen(grid(z).permute(2, 0, 1).sin().permute(1, 0, 2))
+        torch.stack([z, z.cos()]).mean(0) + (z.t() * 0.5).t() + widen(grid(z).permute(2, 0, 1).sin().permute(1, 0, 2))
     ),
     "rows merged": lambda z: widen(z[:, :18].reshape(-1, 6).softmax(-1).reshape(len(z), 18)),
     "moves": lambda z: (
@@ -228,22 +196,15 @@ USES_OF_WEIGHTS = {
     "masked": lambda m, h: h @ (m.w * m.pattern) + h @ m.w.tril(),
     "low rank": lambda m, h: h @ (m.u @ m.u.t()) + h @ torch.diag(m.v),
     "squashed": lambda m, h: (
-        h * F.softplus(m.v) * m.s.exp()
-        + m.v.softmax(0) * h
-        + h * m.v.clamp(-0.2, 0.2).abs()
-        + h / (1 + m.v**2)
+        h * F.softplus(m.v) * m.s.exp() + m.v.softmax(0) * h + h * m.v.clamp(-0.2, 0.2).abs() + h / (1 + m.v**2)
     ),
-    "normalised": lambda m, h: (
-        h @ F.normalize(m.w) + h @ (m.w / m.w.norm()) + h * m.w.mean(0) + h * m.v.amax()
-    ),
+    "normalised": lambda m, h: h @ F.normalize(m.w) + h @ (m.w / m.w.norm()) + h * m.w.mean(0) + h * m.v.amax(),
     "vector": lambda m, h: h * (h @ m.v)[:, None] + (h * m.v).sum(1, keepdim=True) * m.v[2],
     "einsum": lambda m, h: torch.einsum("bi,ji->bj", h, m.w),
     "heads": lambda m, h: torch.einsum("bhi,hij->bhj", h.view(-1, 2, 3), m.heads).flatten(1),
     "each of several vectors": lambda m, h: (h.view(-1, 2, 3) @ m.heads[0]).flatten(1),
     "expanded": lambda m, h: (
-        m.v.expand(len(h), 6) @ m.w
-        + m.v.repeat(h.size(0), 1) * h
-        + torch.cat([h[:, :3], m.v[:3].expand(len(h), 3)], 1)
+        m.v.expand(len(h), 6) @ m.w + m.v.repeat(h.size(0), 1) * h + torch.cat([h[:, :3], m.v[:3].expand(len(h), 3)], 1)
     ),
     "addmm": lambda m, h: torch.addmm(m.v, h, m.w, beta=0.5, alpha=2),
     "detached": lambda m, h: h @ m.w.detach() + h * (m.v + (m.v.sign() - m.v).detach()) + h * m.s.round(),

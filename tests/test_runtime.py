@@ -173,8 +173,7 @@ def test_object_code_is_cached_by_its_text(compiles):
 
 
 @pytest.mark.parametrize(
-    "damage",
-    [lambda data: data[:-9], lambda data: b"", lambda data: data[:99] + bytes(9) + data[108:] + b"x"],
+    "damage", [lambda data: data[:-9], lambda data: b"", lambda data: data[:99] + bytes(9) + data[108:] + b"x"]
 )
 def test_a_damaged_cache_is_mended(compiles, tmp_path, damage):
     compiles(nn.RNNCell(3, 4))

@@ -61,9 +61,7 @@ def test_any_shapes_strides_and_flags(
 ):
     torch.manual_seed(seed)
     cell = design[0](7, design[1])
-    flags = {
-        name: restride(value, strides) for name, value in random_flags(steps, rows).items() if name in used
-    }
+    flags = {name: restride(value, strides) for name, value in random_flags(steps, rows).items() if name in used}
     x = sequence(cell, steps, rows, 7)
     state = None
     if with_state:
@@ -77,18 +75,17 @@ def test_any_shapes_strides_and_flags(
     compare(cell, x, state, backend=backend, reverse=reverse, batch_first=batch_first, floor=0.1, **flags)
 
 
-@pytest.mark.parametrize(("steps", "rows"), [(700, 1), (3, 211), (40, 101)])
+@pytest.mark.parametrize(("steps", "rows"), [(700, 1), (3, 211), (40, 101), (150, 13)])
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_many_blocks_tiles_and_workers(steps, rows, threads, request):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(threads)
     compare(nn.GRUCell(7, 19), torch.randn(steps, rows, 7), **random_flags(steps, rows))
 
 
 @backends
-@pytest.mark.parametrize(
-    ("steps", "rows", "lengths"), [(0, 3, None), (4, 0, None), (0, 0, []), (4, 3, [0, 0, 0])]
-)
+@pytest.mark.parametrize(("steps", "rows", "lengths"), [(0, 3, None), (4, 0, None), (0, 0, []), (4, 3, [0, 0, 0])])
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_calls_without_steps(backend, steps, rows, lengths, batch_first):
     cell = nn.LSTMCell(7, 19)
@@ -118,19 +115,11 @@ def test_flags_on_skipped_steps_act_in_order(backend):
     cell = Nested(7, 19)
     flags = torch.zeros(3, 4, 4, dtype=bool)
     starts, detach, skipped = flags
-    starts[1, 0] = detach[2, 0] = detach[1, 1] = starts[2, 1] = starts[2, 2] = detach[3, 2] = starts[3, 3] = (
-        True
-    )
+    starts[1, 0] = detach[2, 0] = detach[1, 1] = starts[2, 1] = starts[2, 2] = detach[3, 2] = starts[3, 3] = True
     skipped[1:3, :2] = skipped[2:, 2:] = True
     for reverse in (False, True):
         compare(
-            cell,
-            sequence(cell, 4, 4, 7),
-            starts=starts,
-            detach=detach,
-            mask=~skipped,
-            reverse=reverse,
-            backend=backend,
+            cell, sequence(cell, 4, 4, 7), starts=starts, detach=detach, mask=~skipped, reverse=reverse, backend=backend
         )
 
 
@@ -185,8 +174,7 @@ def test_state_leaves_that_swap_or_stay(backend):
 def test_lengths_as_people_hold_them(convert):
     cell, x = nn.GRUCell(7, 19), torch.randn(5, 3, 7)
     assert torch.equal(
-        anyrnn.scan(cell, x, lengths=convert([5, 0, 2]))[0],
-        anyrnn.scan(cell, x, lengths=torch.tensor([5, 0, 2]))[0],
+        anyrnn.scan(cell, x, lengths=convert([5, 0, 2]))[0], anyrnn.scan(cell, x, lengths=torch.tensor([5, 0, 2]))[0]
     )
 
 
@@ -204,9 +192,7 @@ def test_lengths_as_people_hold_them(convert):
 def test_flags_as_people_hold_them(convert):
     cell, x, flags = nn.GRUCell(7, 19), torch.randn(5, 3, 7), torch.rand(5, 3) < 0.5
     for name in ("mask", "starts"):
-        assert torch.equal(
-            anyrnn.scan(cell, x, **{name: convert(flags)})[0], anyrnn.scan(cell, x, **{name: flags})[0]
-        )
+        assert torch.equal(anyrnn.scan(cell, x, **{name: convert(flags)})[0], anyrnn.scan(cell, x, **{name: flags})[0])
 
 
 @backends

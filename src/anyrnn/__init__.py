@@ -13,12 +13,7 @@ if _typing.TYPE_CHECKING:
     from anyrnn._scan import scan
 else:
     # Names load on first use, so that `python -m anyrnn --help` does not wait for torch.
-    _HOMES = {
-        "NotFusable": "_errors",
-        "check": "_inspect.check",
-        "explain": "_inspect.explain",
-        "scan": "_scan",
-    }
+    _HOMES = {"NotFusable": "_errors", "check": "_inspect.check", "explain": "_inspect.explain", "scan": "_scan"}
 
     def __getattr__(name):
         if name not in _HOMES:

@@ -20,17 +20,12 @@ def _seconds(text: str) -> float:
 
 def _main() -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m anyrnn",
-        description="Run a recurrent cell, written in plain PyTorch, as a fused kernel.",
+        prog="python -m anyrnn", description="Run a recurrent cell, written in plain PyTorch, as a fused kernel."
     )
     parser.add_argument("--version", action="version", version=f"anyrnn {__version__}")
     summary = "train a byte-level language model, and time it beside a plain PyTorch loop"
-    demo = parser.add_subparsers(dest="command", required=True).add_parser(
-        "demo", help=summary, description=summary
-    )
-    demo.add_argument(
-        "files", nargs="*", metavar="FILE", help="text to learn (default: Python's own help topics)"
-    )
+    demo = parser.add_subparsers(dest="command", required=True).add_parser("demo", help=summary, description=summary)
+    demo.add_argument("files", nargs="*", metavar="FILE", help="text to learn (default: Python's own help topics)")
     demo.add_argument("--seconds", type=_seconds, default=45.0, help="how long to train (default: 45)")
     args = parser.parse_args()
     try:

@@ -81,11 +81,7 @@ def read_call(
     if not leaves:
         raise ValueError("state, or the cell's initial_state, must hold at least one tensor, but holds none")
     return Call(
-        cell,
-        recognised,
-        Form(x_structure, context_structure, structure),
-        Operands(inputs, leaves, initial),
-        grid,
+        cell, recognised, Form(x_structure, context_structure, structure), Operands(inputs, leaves, initial), grid
     )
 
 
@@ -117,9 +113,7 @@ def _has_initial_state(cell: nn.Module) -> bool:
 
 def _read_x(x: Any, batch_first: bool) -> tuple[list[Tensor], _tree.Structure]:
     if isinstance(x, PackedSequence):
-        raise TypeError(
-            "x must be padded, but is a PackedSequence; use pad_packed_sequence and pass lengths="
-        )
+        raise TypeError("x must be padded, but is a PackedSequence; use pad_packed_sequence and pass lengths=")
     leaves, structure = _tree.flatten(x, "x")
     if not leaves:
         raise ValueError(f"x must hold at least one tensor, but is {x!r}")
@@ -129,9 +123,7 @@ def _read_x(x: Any, batch_first: bool) -> tuple[list[Tensor], _tree.Structure]:
         _require_dense(leaf, structure, "x", position)
         if leaf.dim() < 2:
             name = _tree.paths(structure, "x")[position]
-            raise ValueError(
-                f"{name} must be {axes}, but is {describe(leaf)}; add the missing axis with unsqueeze"
-            )
+            raise ValueError(f"{name} must be {axes}, but is {describe(leaf)}; add the missing axis with unsqueeze")
         if position and (leaf.shape[:2] != first.shape[:2] or leaf.device != first.device):
             names = _tree.paths(structure, "x")
             raise ValueError(
@@ -168,8 +160,7 @@ def _match_initial(
 ) -> list[Tensor]:
     matched = _tree.flatten_like(structure, initial)
     if matched is not None and all(
-        (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
-        for new, old in zip(matched, leaves)
+        (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device) for new, old in zip(matched, leaves)
     ):
         # A learned initial state stays in the graph even when unused, or DDP would wait for its gradient.
         return matched if used or any(leaf.requires_grad for leaf in matched) else []

@@ -32,14 +32,12 @@ class _Call:
         return self.runner.forward(self.grid, by_position, operands)
 
 
-def run_compiled(
-    capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, grid: Grid
-) -> Stepped:
+def run_compiled(capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, grid: Grid) -> Stepped:
     call = _Call(capture, runner, grid)
     tensors = [weights[position] for position in capture.weights_read]
     tensors += operands.inputs + operands.state + operands.initial
     if capture.signature.differentiable:
-        results = list(_Scan.apply(call, *tensors))
+        results = list(_Scan.apply(call, *tensors))  # type: ignore[no-untyped-call]
         outputs, final = results[: len(capture.output_slots)], results[len(capture.output_slots) :]
     else:
         outputs, final, _ = call.forward(tensors)
@@ -69,7 +67,7 @@ class _Scan(torch.autograd.Function):
         grads = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in upstream]
         given = [grad for grad in grads if grad is not None]
         if not given:
-            return (None,) * (ctx.count + 1)
+            return (None,) * (len(tensors) + 1)
         # A kernel is opaque to autograd: derivatives of its results would silently be zero.
         if torch.is_grad_enabled() or find_obstacle(given, given[0].device):
             return None, *_through_reference(call, tensors, needed, grads)
@@ -86,11 +84,7 @@ class _Scan(torch.autograd.Function):
 
 
 def _in_order(
-    found: Gradients,
-    weights_read: tuple[int, ...],
-    operands: Operands,
-    tensors: list[Tensor],
-    needed: tuple[bool, ...],
+    found: Gradients, weights_read: tuple[int, ...], operands: Operands, tensors: list[Tensor], needed: tuple[bool, ...]
 ) -> list[Tensor | None]:
     # Autograd may adopt a tensor as a weight's `.grad`, so two weights must not get the same memory.
     grads: list[Tensor | None] = []
@@ -106,11 +100,7 @@ def _in_order(
     grads += [found.state.get(position) for position in range(len(operands.state))]
     grads += [found.initial.get(position) for position in range(len(operands.initial))]
     return [
-        None
-        if grad is None or not need
-        else grad
-        if grad.shape == tensor.shape
-        else grad.reshape(tensor.shape)
+        None if grad is None or not need else grad if grad.shape == tensor.shape else grad.reshape(tensor.shape)
         for grad, tensor, need in zip(grads, tensors, needed)
     ]
 
@@ -121,11 +111,7 @@ def _through_reference(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(call.capture.signature.inputs[0].device.type, enabled=False):
         # A view for each, or a tensor that is given twice, or that another is computed from, would count twice.
-        sources = [
-            tensor.view_as(tensor) if need else tensor.detach() for tensor, need in zip(tensors, needed)
-        ]
+        sources = [tensor.view_as(tensor) if need else tensor.detach() for tensor, need in zip(tensors, needed)]
         weights, operands = call.split(sources)
-        stepped = run_reference(
-            call.capture.revive(weights), call.capture.signature.form, operands, call.grid
-        )
+        stepped = run_reference(call.capture.revive(weights), call.capture.signature.form, operands, call.grid)
         return gradients(stepped.outputs + stepped.state, upstream, sources, create_graph)

@@ -117,9 +117,7 @@ def _kernels(capture: Capture) -> CpuRunner | str:
 
 
 def _staged(capture: Capture) -> StagedRunner:
-    staged: StagedRunner = capture.runners.get("staged") or capture.runners.setdefault(
-        "staged", StagedRunner(capture)
-    )
+    staged: StagedRunner = capture.runners.get("staged") or capture.runners.setdefault("staged", StagedRunner(capture))
     return staged
 
 

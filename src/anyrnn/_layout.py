@@ -66,9 +66,7 @@ class Grid:
             marks |= ~self.mask * np.uint8(SKIP)
         return marks
 
-    def new_sequence(
-        self, features: tuple[int, ...], dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
+    def new_sequence(self, features: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A `[steps, rows, ...]` result that is contiguous in the caller's order and zero where no step writes."""
         shape = (self.steps, self.rows, *features)
         if self.batch_first:
@@ -110,9 +108,7 @@ def read_flags(flags: Any, name: str, steps: int, rows: int, batch_first: bool) 
         raise TypeError(f"{name} must hold bools, or numbers that are all 0 or 1, but holds {array.dtype}")
     axes, expected = ("[B, T]", (rows, steps)) if batch_first else ("[T, B]", (steps, rows))
     if array.shape != expected:
-        advice = (
-            "transpose it" if array.shape == expected[::-1] else "give one flag for each step of each row"
-        )
+        advice = "transpose it" if array.shape == expected[::-1] else "give one flag for each step of each row"
         raise ValueError(
             f"{name} must have shape {axes} = {list(expected)} like x, but has shape {list(array.shape)}; {advice}"
         )

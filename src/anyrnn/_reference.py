@@ -57,9 +57,7 @@ class _Outputs:
         self._whole = None
         if not torch.is_grad_enabled():
             shape = (grid.rows, grid.steps) if grid.batch_first else (grid.steps, grid.rows)
-            self._whole = [
-                self._time_first(leaf.new_zeros((*shape, *leaf.shape[1:]))) for leaf in first.outputs
-            ]
+            self._whole = [self._time_first(leaf.new_zeros((*shape, *leaf.shape[1:]))) for leaf in first.outputs]
 
     def _time_first(self, sequence: Tensor) -> Tensor:
         return sequence.transpose(0, 1) if self._grid.batch_first else sequence
@@ -79,13 +77,9 @@ class _Outputs:
         return [self._time_first(torch.stack(leaf, int(self._grid.batch_first))) for leaf in zip(*steps)]
 
 
-def _without_steps(
-    cell: nn.Module, form: Form, operands: Operands, grid: Grid, state: list[Tensor]
-) -> Stepped:
+def _without_steps(cell: nn.Module, form: Form, operands: Operands, grid: Grid, state: list[Tensor]) -> Stepped:
     stepped = check_fit(cell, form, operands, grid)
-    y = [
-        grid.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs
-    ]
+    y = [grid.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs]
     sources = [*operands.inputs, *operands.initial, *cell.parameters()]
     return Stepped(_tie(y, sources), stepped.structure, _tie([leaf.clone() for leaf in state], sources))
 
@@ -95,10 +89,7 @@ def _tie(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
     nothing = [leaf.unsqueeze(0)[:0].sum().real for leaf in sources if leaf.requires_grad]
     if not nothing or not torch.is_grad_enabled():
         return results
-    return [
-        leaf + sum(zero.to(leaf) for zero in nothing) if leaf.is_floating_point() else leaf
-        for leaf in results
-    ]
+    return [leaf + sum(zero.to(leaf) for zero in nothing) if leaf.is_floating_point() else leaf for leaf in results]
 
 
 def _take(leaves: Sequence[Tensor], rows: Tensor | None) -> list[Tensor]:
@@ -118,6 +109,5 @@ def _select(rows: Flags, chosen: list[Tensor], others: list[Tensor]) -> list[Ten
         return others
     flags = torch.from_numpy(rows)
     return [
-        torch.where(flags.to(old.device).view(-1, *[1] * (old.dim() - 1)), new, old)
-        for new, old in zip(chosen, others)
+        torch.where(flags.to(old.device).view(-1, *[1] * (old.dim() - 1)), new, old) for new, old in zip(chosen, others)
     ]

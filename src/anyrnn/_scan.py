@@ -61,9 +61,7 @@ def scan(
             "fused" runs generated kernels or raises `NotFusable`. "reference" is the plain loop.
     """
     # torch.compile must not trace our own tracing: the scan runs between two of its graphs.
-    eager: Callable[..., tuple[Any, Any]] = (
-        torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
-    )
+    eager: Callable[..., tuple[Any, Any]] = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
     flags = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach}
     return eager(cell, x, state, backend, context=context, reverse=reverse, batch_first=batch_first, **flags)
 

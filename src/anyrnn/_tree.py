@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Structure(NamedTuple):
-    kind: type
+    kind: Any  # a type
     keys: tuple[Any, ...] = ()
     children: tuple["Structure", ...] = ()
 

@@ -44,11 +44,5 @@ class Runner(Protocol):
         """The outputs and the final state."""
 
     def backward(
-        self,
-        sweep: Sweep,
-        grid: Grid,
-        tape: Tape,
-        weights: dict[int, Tensor],
-        operands: Operands,
-        upstream: Upstream,
+        self, sweep: Sweep, grid: Grid, tape: Tape, weights: dict[int, Tensor], operands: Operands, upstream: Upstream
     ) -> Gradients: ...

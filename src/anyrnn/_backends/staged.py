@@ -67,21 +67,16 @@ class _Packing:
 
         ranks = np.cumsum(taken, axis=0)[taken] - 1
         tokens = np.argsort(ranks * grid.rows + np.nonzero(taken)[1])
-        columns = [
-            array[taken][tokens] for array in (times, np.broadcast_to(order, taken.shape), start, detach)
-        ]
+        columns = [array[taken][tokens] for array in (times, np.broadcast_to(order, taken.shape), start, detach)]
         sizes = np.bincount(ranks).tolist()
         edges = [0, *itertools.accumulate(sizes)]
         self.blocks = []
         for _, group in itertools.groupby(range(len(sizes)), lambda step: edges[step] // block_tokens):
             steps = list(group)
             where = [
-                torch.from_numpy(column[edges[steps[0]] : edges[steps[-1] + 1]]).to(device)
-                for column in columns[:2]
+                torch.from_numpy(column[edges[steps[0]] : edges[steps[-1] + 1]]).to(device) for column in columns[:2]
             ]
-            boundaries = [
-                self._boundary(*(column[edges[k] : edges[k + 1]] for column in columns[2:])) for k in steps
-            ]
+            boundaries = [self._boundary(*(column[edges[k] : edges[k + 1]] for column in columns[2:])) for k in steps]
             self.blocks.append(_Block(where[0], where[1], [sizes[k] for k in steps], boundaries))
 
     def _boundary(self, *flags: np.ndarray) -> _Boundary:
@@ -95,16 +90,9 @@ class _Stages:
         )
         self.sweep = sweep
         inner = {*sweep.loop, *(entering for entering, _ in sweep.carry.values())}
-        read_in_loop = [arg for node in sweep.loop for arg in node.args] + [
-            node for _, node in sweep.carry.values()
-        ]
-        self._into_loop = [
-            node for node in dict.fromkeys(read_in_loop) if node.kind is Kind.ROW and node not in inner
-        ]
-        read_later = [arg for node in sweep.after for arg in node.args] + [
-            *sweep.outputs.values(),
-            *sweep.tape,
-        ]
+        read_in_loop = [arg for node in sweep.loop for arg in node.args] + [node for _, node in sweep.carry.values()]
+        self._into_loop = [node for node in dict.fromkeys(read_in_loop) if node.kind is Kind.ROW and node not in inner]
+        read_later = [arg for node in sweep.after for arg in node.args] + [*sweep.outputs.values(), *sweep.tape]
         self._out_of_loop = [node for node in dict.fromkeys(read_later) if node in inner]
 
     def shared(self, weights: dict[int, Tensor]) -> Values:
@@ -178,22 +166,15 @@ class StagedRunner:
         return outputs, final, Tape(tape, packing)
 
     def backward(
-        self,
-        sweep: Sweep,
-        grid: Grid,
-        tape: Tape,
-        weights: dict[int, Tensor],
-        operands: Operands,
-        upstream: Upstream,
+        self, sweep: Sweep, grid: Grid, tape: Tape, weights: dict[int, Tensor], operands: Operands, upstream: Upstream
     ) -> Gradients:
         stages = self._stages_of(sweep)
         packing: _Packing = tape.plan
         shared = stages.shared(weights)
-        input_grads = {
-            position: grid.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs
-        }
+        input_grads = {position: grid.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs}
         sums = {node: torch.zeros(node.shape, dtype=node.dtype, device=self._device) for node in sweep.sums}
-        carry, initial_grads = {}, {}
+        carry: dict[int, Tensor] = {}
+        initial_grads: dict[int, Tensor] = {}
 
         def cross(position: int, grad: Tensor, boundary: _Boundary) -> Tensor:
             """The part of a gradient that goes on to the step before."""
@@ -205,18 +186,11 @@ class StagedRunner:
         for position, (entering, _) in sweep.carry.items():
             initial_grads[position] = _rows(self._signature.state[position].zeros(grid.rows), entering)
             grad = upstream.state[position]
-            grad = (
-                torch.zeros_like(initial_grads[position])
-                if grad is None
-                else _rows(grad[packing.order], entering)
-            )
+            grad = torch.zeros_like(initial_grads[position]) if grad is None else _rows(grad[packing.order], entering)
             carry[position] = cross(position, grad, packing.end)
         width = len(sweep.tape)
         for index, block in reversed(list(enumerate(packing.blocks))):
-            values = {
-                **shared,
-                **_gather(sweep, {"inputs": operands.inputs, "output_grads": upstream.outputs}, block),
-            }
+            values = {**shared, **_gather(sweep, {"inputs": operands.inputs, "output_grads": upstream.outputs}, block)}
             values.update(zip(sweep.tape, tape.tensors[index * width : (index + 1) * width]))
             for step, size, boundary in stages.steps(shared, block, values):
                 for position, (entering, _) in sweep.carry.items():
@@ -229,8 +203,7 @@ class StagedRunner:
                 total += values[node]
         finished = stages.finish({**shared, **sums})
         state_grads, initial_grads = (
-            {position: grad[packing.restore] for position, grad in grads.items()}
-            for grads in (carry, initial_grads)
+            {position: grad[packing.restore] for position, grad in grads.items()} for grads in (carry, initial_grads)
         )
         weight_grads = {position: finished[node] for position, node in sweep.weight_grads.items()}
         return Gradients(weight_grads, input_grads, state_grads, initial_grads)

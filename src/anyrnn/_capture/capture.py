@@ -39,9 +39,7 @@ class Capture:
 
     def revive(self, weights: list[Tensor]) -> nn.Module:
         """The cell as it was at the call, whatever has been done to it since, given the tensors that it read."""
-        by_id = {
-            id(self.placeholders[position]): weight for position, weight in zip(self.weights_read, weights)
-        }
+        by_id = {id(self.placeholders[position]): weight for position, weight in zip(self.weights_read, weights)}
         cell = replicate(self.template, lambda placeholder: by_id.get(id(placeholder), placeholder))
         if isinstance(changed := self.guard(cell), str):
             raise RuntimeError(
@@ -51,9 +49,7 @@ class Capture:
         return cell
 
 
-def capture(
-    cell: nn.Module, weights: dict[str, Tensor], guard: Guard, signature: Signature, rows: int
-) -> Capture:
+def capture(cell: nn.Module, weights: dict[str, Tensor], guard: Guard, signature: Signature, rows: int) -> Capture:
     sizes = [size for slot in signature.inputs + signature.state for size in slot.features]
     sizes += [size for weight in weights.values() for size in weight.shape]
     counts = [count for count in _ROW_COUNTS if all(size % count for size in sizes if size)]
@@ -100,9 +96,7 @@ def _first_difference(first: Step, second: Step) -> Node | None:
     def spell(step: Step) -> tuple[list[Node], list[object]]:
         nodes = ancestors(step.results())
         order = {node: position for position, node in enumerate(nodes)}
-        lines = [
-            (n.op, [order[arg] for arg in n.args], repr(n.params), n.shape, n.dtype, n.kind) for n in nodes
-        ]
+        lines = [(n.op, [order[arg] for arg in n.args], repr(n.params), n.shape, n.dtype, n.kind) for n in nodes]
         return nodes, [*lines, [node and order[node] for node in step.results()]]
 
     (nodes, ours), (_, theirs) = spell(first), spell(second)

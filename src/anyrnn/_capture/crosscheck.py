@@ -24,8 +24,7 @@ DRAWS = 3
 def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, step: Step, rows: int) -> None:
     sampler = Sampler()
     copies = [
-        sampler.weight(weight).requires_grad_(needed)
-        for weight, needed in zip(weights, signature.weights_need_grad)
+        sampler.weight(weight).requires_grad_(needed) for weight, needed in zip(weights, signature.weights_need_grad)
     ]
     by_id = dict(zip(map(id, weights), copies))
     nodes = [node for node in ancestors(step.results()) if node.op != "input"]
@@ -33,8 +32,7 @@ def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, ste
 
     def agrees(count: int, signed: bool) -> bool:
         inputs, state = (
-            [sampler.rows(slot, count, signed) for slot in slots]
-            for slots in (signature.inputs, signature.state)
+            [sampler.rows(slot, count, signed) for slot in slots] for slots in (signature.inputs, signature.state)
         )
         for leaf, needed in zip(inputs + state, [*signature.inputs_need_grad, *step.next_state_grads]):
             leaf.requires_grad_(bool(needed))
@@ -42,24 +40,22 @@ def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, ste
         results = stepped.outputs + stepped.state
         upstream_nodes = step.output_grads + step.next_state_grads
         upstream = [
-            node and sampler.rows(Slot.of(leaf), count, True) for node, leaf in zip(upstream_nodes, results)
+            sampler.rows(Slot.of(leaf), count, True) if node else None for node, leaf in zip(upstream_nodes, results)
         ]
         expected = [*results, *gradients(results, upstream, copies + inputs + state)]
         used = [copy if id(weight) in run.swapped else weight for weight, copy in zip(weights, copies)]
         values = {node: weight.detach().reshape(node.shape) for node, weight in zip(step.weights, used)}
-        for node, leaf in zip([*step.inputs, *step.state, *upstream_nodes], [*inputs, *state, *upstream]):
-            if node is not None and leaf is not None:
-                values[node] = leaf.detach().reshape(count, *node.shape)
+        for node, given in zip([*step.inputs, *step.state, *upstream_nodes], [*inputs, *state, *upstream]):
+            if node is not None and given is not None:
+                values[node] = given.detach().reshape(count, *node.shape)
         evaluator(values, count)
         return all(
-            _close(node and values[node], tensor)
+            _close(values[node] if node else None, tensor)
             for node, tensor in zip(step.results(), expected, strict=True)
         )
 
     with trial(cell, lambda tensor: by_id.get(id(tensor), tensor)) as run:
-        for count, signed in dict.fromkeys(
-            [(1, False), (1, True), (2, True), (min(max(rows, 1), MAX_ROWS), True)]
-        ):
+        for count, signed in dict.fromkeys([(1, False), (1, True), (2, True), (min(max(rows, 1), MAX_ROWS), True)]):
             batch = "one row" if count == 1 else f"{count} rows"
             try:
                 same = any(agrees(count, signed) for _ in range(DRAWS))
@@ -82,6 +78,4 @@ def _close(found: Tensor | None, expected: Tensor | None) -> bool:
         return False
     if not finite.any():
         return True
-    return bool(
-        (found - expected)[finite].abs().max() <= TOLERANCE * expected[finite].abs().max().clamp(min=1)
-    )
+    return bool((found - expected)[finite].abs().max() <= TOLERANCE * expected[finite].abs().max().clamp(min=1))

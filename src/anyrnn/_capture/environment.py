@@ -49,11 +49,7 @@ def isolated(grad: bool) -> Iterator[None]:
         hooks.append(pair)
         autograd._pop_saved_tensors_default_hooks()
     try:
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(grad),
-            torch.autograd.set_detect_anomaly(False),
-        ):
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), torch.autograd.set_detect_anomaly(False):
             yield
     finally:
         for pair in reversed(hooks):

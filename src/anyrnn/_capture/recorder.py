@@ -27,30 +27,11 @@ _LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
 _CAPTURE = os.path.dirname(__file__) + os.sep
 _CELL = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_cell") + os.sep
 
-_ROW_DTYPES = (
-    torch.float32,
-    torch.float64,
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-)
+_ROW_DTYPES = (torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _QUERIES = ("device", "layout", "size", "stride", "dim", "numel", "sym_size", "sym_stride", "sym_numel")
 _READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 # Linear in whichever one argument is a sum over rows; they turn up in the gradients of derived weights.
-_LINEAR_IN_ONE = (
-    "mm",
-    "mv",
-    "bmm",
-    "dot",
-    "tril",
-    "triu",
-    "diagonal",
-    "diag_embed",
-    "flip",
-)
+_LINEAR_IN_ONE = ("mm", "mv", "bmm", "dot", "tril", "triu", "diagonal", "diag_embed", "flip")
 
 
 class Recorder(FakeTensorMode):
@@ -92,7 +73,7 @@ class Recorder(FakeTensorMode):
 
     def locate(self) -> bool:
         """Notes the user's line for what comes next, and says whether that is part of backward."""
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         line = _users_line()
         if node is not None and node._sequence_nr() in self._lines:
             self.batch.graph.source = line or self._lines[node._sequence_nr()]
@@ -115,9 +96,7 @@ class Recorder(FakeTensorMode):
             return self._lower(func, name, args, kwargs or {})
         except NotFusable as why:
             shown = (
-                "reading a tensor's value (.item(), or a tensor in an `if`)"
-                if name == "_local_scalar_dense"
-                else name
+                "reading a tensor's value (.item(), or a tensor in an `if`)" if name == "_local_scalar_dense" else name
             )
             raise self.refuse(f"{shown}{' in backward' if in_backward else ''}", why) from None
         finally:
@@ -173,9 +152,7 @@ class Recorder(FakeTensorMode):
         args, kwargs = tree_map_only(Traced, place, (args, kwargs))
         lowered = []
         for position, fake in [(None, result)] if isinstance(result, Tensor) else enumerate(result):
-            node = self.batch.graph.torch_call(
-                TorchCall(func, args, kwargs, position), nodes, fake.shape, fake.dtype
-            )
+            node = self.batch.graph.torch_call(TorchCall(func, args, kwargs, position), nodes, fake.shape, fake.dtype)
             lowered.append(Traced(self.batch, node, tuple(fake.shape), None))
         return lowered
 
@@ -218,9 +195,7 @@ class Interceptor(TorchFunctionMode):
             self._recorder.locate()
             raise self._recorder.refuse(self._UNSEEN[func], "must run at every step")
         if self._stand_ins:
-            args, kwargs = tree_map_only(
-                Tensor, lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs)
-            )
+            args, kwargs = tree_map_only(Tensor, lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs))
         return func(*args, **kwargs or {})
 
 

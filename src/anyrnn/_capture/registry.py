@@ -41,16 +41,8 @@ class Profile:
         self._zero_states: dict[Any, ZeroState] = {}
         self._captures: dict[Signature, Capture | str] = {}
 
-    def zero_state(
-        self, cell: nn.Module, form: Form, inputs: tuple[Slot, ...], weights: list[Tensor]
-    ) -> ZeroState:
-        key = (
-            form,
-            inputs,
-            torch.get_default_dtype(),
-            torch.is_autocast_enabled("cpu"),
-            torch.is_autocast_enabled(),
-        )
+    def zero_state(self, cell: nn.Module, form: Form, inputs: tuple[Slot, ...], weights: list[Tensor]) -> ZeroState:
+        key = (form, inputs, torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled())
         found = self._zero_states.get(key)
         if found is None:
             with _lock, isolated(False):

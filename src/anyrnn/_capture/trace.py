@@ -9,11 +9,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.functional_tensor import (
-    FunctionalTensor,
-    FunctionalTensorMode,
-    disable_functional_mode,
-)
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, disable_functional_mode
+from torch.autograd.grad_mode import _force_original_view_tracking
 
 from anyrnn._capture.recorder import Interceptor, Recorder
 from anyrnn._capture.signature import Signature
@@ -46,21 +43,15 @@ def trace(cell: nn.Module, weights: dict[str, Tensor], signature: Signature, row
         with trial(cell, lambda tensor: stand_ins.get(id(tensor), tensor)) as run:
             # A tensor outside the replica can be swapped op by op, but `Function.apply` would lose its gradient.
             outside = {
-                key: fake
-                for key, fake in stand_ins.items()
-                if key not in run.swapped and not fake.requires_grad
+                key: fake for key, fake in stand_ins.items() if key not in run.swapped and not fake.requires_grad
             }
             # Otherwise the gradient of a write to a view is spelled with `as_strided`.
-            with recorder, FunctionalTensorMode(), torch.autograd._force_original_view_tracking(True):
-                result = tracer.run(
-                    run.cell, dict(zip(weights, stand_ins.values())), Interceptor(recorder, outside)
-                )
+            with recorder, FunctionalTensorMode(), _force_original_view_tracking(True):
+                result = tracer.run(run.cell, dict(zip(weights, stand_ins.values())), Interceptor(recorder, outside))
     except NotFusable as refusal:
         raise recorder.refusal or refusal from None
     except Exception as error:
-        recorder.refusal = recorder.refusal or recorder.refuse(
-            "the code", f"cannot be traced ({first_line(error)})"
-        )
+        recorder.refusal = recorder.refusal or recorder.refuse("the code", f"cannot be traced ({first_line(error)})")
         raise recorder.refusal from error
     if recorder.refusal or run.effect:
         raise recorder.refusal or NotFusable(run.effect)
@@ -81,9 +72,7 @@ class _Tracer:
             node = self._batch.graph.input(role, position, shape, slot.dtype)
             traced = Traced(self._batch, node, shape, axis)
             with disable_functional_mode():
-                fake = self._recorder.fake(
-                    torch.empty, traced.full_shape, dtype=slot.dtype, device=slot.device
-                )
+                fake = self._recorder.fake(torch.empty, traced.full_shape, dtype=slot.dtype, device=slot.device)
             self._recorder.bind(fake, traced)
         except NotFusable as why:
             raise NotFusable(f"it {why}") from None
@@ -92,9 +81,7 @@ class _Tracer:
         return stand_in.requires_grad_(requires_grad)
 
     def _traced(self, tensor: Tensor) -> Traced:
-        return self._recorder.lookup(
-            tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
-        )
+        return self._recorder.lookup(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
 
     def _per_row(self, tensor: Tensor, name: str) -> Node:
         traced = self._traced(tensor)
@@ -129,9 +116,7 @@ class _Tracer:
         state_names = signature.form.state_names()
         for name, old, new in zip(state_names, state, stepped.state):
             if (old.dtype, old.device) != (new.dtype, new.device):
-                raise NotFusable(
-                    f"it turns {name} from {old.dtype} on {old.device} to {new.dtype} on {new.device}"
-                )
+                raise NotFusable(f"it turns {name} from {old.dtype} on {old.device} to {new.dtype} on {new.device}")
         outputs = [self._per_row(leaf, "output") for leaf in stepped.outputs]
         next_state = [self._per_row(leaf, name) for name, leaf in zip(state_names, stepped.state)]
 
@@ -155,9 +140,7 @@ class _Tracer:
                 zip(names, gradients(stepped.outputs + stepped.state, upstream, sources))
             )
         ]
-        read = tuple(
-            i for i, weight in enumerate(weights) if id(self._inputs[id(weight)][0]) in self._recorder.touched
-        )
+        read = tuple(i for i, weight in enumerate(weights) if id(self._inputs[id(weight)][0]) in self._recorder.touched)
         for name, source in zip(names, sources):
             if source.from_functional() is not self._inputs[id(source)][0]:  # type: ignore[attr-defined]
                 raise NotFusable(f"it writes to {name} in place")

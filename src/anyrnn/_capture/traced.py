@@ -38,10 +38,7 @@ class Batch:
     def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> "Traced":
         shape, axis = self.split(shape)
         return Traced(
-            self,
-            self.graph.const(value, shape, dtype, Kind.SHARED if axis is None else Kind.ROW),
-            shape,
-            axis,
+            self, self.graph.const(value, shape, dtype, Kind.SHARED if axis is None else Kind.ROW), shape, axis
         )
 
 
@@ -62,9 +59,7 @@ class Traced:
 
     @property
     def full_shape(self) -> Shape:
-        return tuple(
-            size * self.batch.rows if axis == self.axis else size for axis, size in enumerate(self.shape)
-        )
+        return tuple(size * self.batch.rows if axis == self.axis else size for axis, size in enumerate(self.shape))
 
     def feature_axis(self, dim: int) -> int:
         dim %= len(self.shape)
@@ -81,9 +76,7 @@ class Traced:
 
     def reshape(self, full_shape: Sequence[int]) -> "Traced":
         shape, axis = (tuple(full_shape), None) if self.axis is None else self.batch.split(full_shape)
-        if self.axis is not None and (
-            axis is None or math.prod(shape[:axis]) != math.prod(self.shape[: self.axis])
-        ):
+        if self.axis is not None and (axis is None or math.prod(shape[:axis]) != math.prod(self.shape[: self.axis])):
             raise NotFusable(MIXES_ROWS)
         return self._view(shape, dense_strides(shape), 0, axis)
 
@@ -134,9 +127,7 @@ class Traced:
         shape = (*self.shape[:dim], 1, *self.shape[dim + 1 :])
         kept = Layout(shape, dense_strides(self.shape)).squeezed()
         if stride > 1 and count <= _MAX_SLICES_COMBINED:
-            node, *others = [
-                self.graph.view(self.node, kept._replace(offset=i * stride)) for i in range(count)
-            ]
+            node, *others = [self.graph.view(self.node, kept._replace(offset=i * stride)) for i in range(count)]
             for other in others:
                 node = self.graph.pointwise(REDUCTIONS[op], node, other)
         else:
@@ -183,9 +174,7 @@ def pointwise(op: str, *operands: Any, dtype: torch.dtype | None = None) -> Trac
             continue
         node = operand.to(torch.bool if op == "where" and position == 0 else dtype).expand(full_shape).node
         # A weight stays shared, so that nothing holds a copy of it for each row.
-        nodes.append(
-            node.args[0] if operand.axis is None and axis is not None and node.op == "copy" else node
-        )
+        nodes.append(node.args[0] if operand.axis is None and axis is not None and node.op == "copy" else node)
     node = batch.graph.pointwise(op, *nodes)
     return Traced(batch, node if axis is None else batch.graph.for_each_row(node), shape, axis)
 

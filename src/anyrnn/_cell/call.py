@@ -96,15 +96,10 @@ def sketch(tree: Any) -> str:
 
 
 def gradients(
-    results: Sequence[Tensor],
-    upstream: Sequence[Tensor | None],
-    sources: Sequence[Tensor],
-    create_graph: bool = False,
+    results: Sequence[Tensor], upstream: Sequence[Tensor | None], sources: Sequence[Tensor], create_graph: bool = False
 ) -> list[Tensor | None]:
     """`torch.autograd.grad`, with None wherever no gradient comes or goes."""
-    pairs = [
-        (result, grad) for result, grad in zip(results, upstream) if grad is not None and result.requires_grad
-    ]
+    pairs = [(result, grad) for result, grad in zip(results, upstream) if grad is not None and result.requires_grad]
     wanted = [source for source in sources if source.requires_grad]
     if not pairs or not wanted:
         return [None] * len(sources)

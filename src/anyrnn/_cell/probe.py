@@ -36,10 +36,7 @@ def check_fit(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> St
     if taken.any():
         time = int(taken.any(1).argmax())
         rows = np.flatnonzero(taken[time]).tolist()
-        inputs, state = (
-            [leaf[time, rows] for leaf in operands.inputs],
-            [leaf[rows] for leaf in operands.state],
-        )
+        inputs, state = ([leaf[time, rows] for leaf in operands.inputs], [leaf[rows] for leaf in operands.state])
     else:
         sampler = Sampler()
         inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
@@ -72,9 +69,7 @@ def first_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Seq
         raise _blame(cell, form, inputs, state, error) from error
 
 
-def _require_not_unpacked(
-    cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]
-) -> None:
+def _require_not_unpacked(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
     """A tensor of two rows passes for `(h, c)`, and then the next `(h, c)` passes for `(output, state)`."""
     three = [[leaf[[0, 1, 0]] for leaf in leaves] for leaves in (inputs, state)]
     try:
@@ -92,9 +87,7 @@ def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> Zero
     advice = f"give {name} a method initial_state(n) that returns the state of n rows, or pass state="
 
     def attempt(state: Any) -> Any:
-        return _try_out(
-            cell, lambda replica: invoke(replica, form, [leaf.clone() for leaf in samples], state)
-        )
+        return _try_out(cell, lambda replica: invoke(replica, form, [leaf.clone() for leaf in samples], state))
 
     try:
         result = attempt(None)
@@ -119,9 +112,7 @@ def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> Zero
             continue
     if len(readings) != 1:
         problem = "could be a state or (output, state)" if readings else "is no state that it takes back"
-        raise ValueError(
-            f"state is None, and {name}(x, None) returns {sketch(result)}, which {problem}; {advice}"
-        )
+        raise ValueError(f"state is None, and {name}(x, None) returns {sketch(result)}, which {problem}; {advice}")
     zero_state, from_zeros = readings[0]
     if not all(map(_alike, _tree.flatten(result, "state")[0], _tree.flatten(from_zeros, "state")[0])):
         raise ValueError(f"state is None, and {name} does not treat a state of None as zeros; {advice}")
@@ -168,9 +159,7 @@ def _blame(
     except MISFITS:
         expected = given
     if expected != given:
-        return ValueError(
-            f"state must be {expected} for this cell, but is {given}; pass None to start from zeros"
-        )
+        return ValueError(f"state must be {expected} for this cell, but is {given}; pass None to start from zeros")
     shown = ", ".join(f"{name} = {sketch(leaf)}" for name, leaf in zip(names, inputs))
     return ValueError(
         f"{type(cell).__name__} failed on one step of {shown} with state = {given} ({first_line(error)}); "

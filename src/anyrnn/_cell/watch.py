@@ -153,9 +153,7 @@ class Watch:
             return
         self._any_attribute |= bool(mentioned.names & _READS_ANY_ATTRIBUTE)
         for defaults in ("__defaults__", "__kwdefaults__"):
-            self._visit(
-                f"{variable}.{defaults}", getattr(function, defaults), f"{function.__name__}.{defaults}"
-            )
+            self._visit(f"{variable}.{defaults}", getattr(function, defaults), f"{function.__name__}.{defaults}")
         self._visit_attributes(variable, function, function.__name__)
         self._visit_globals(f"{variable}.__globals__", function.__globals__, list(mentioned.global_names))
         for imported in mentioned.imports:
@@ -226,9 +224,7 @@ class Watch:
         ):
             self._require(f"{variable} is {self._constant(value)}")
 
-    def _visit_items(
-        self, variable: str, items: dict[Any, Any], name: str, label: Callable[[Any], str]
-    ) -> None:
+    def _visit_items(self, variable: str, items: dict[Any, Any], name: str, label: Callable[[Any], str]) -> None:
         self.mutables.append((name, items, None))
         self._require(f"tuple({variable}) == {self._constant(tuple(items))}" if items else f"not {variable}")
         for key, item in items.items():
@@ -243,9 +239,7 @@ class Watch:
             present = bool(getattr(module, hooks))
             self._require(f"{'' if present else 'not '}{variable}.{hooks}")
             if present:
-                self.obstacle = (
-                    f"{name or 'it'} has a {hooks[1:-1].replace('_', ' ')}, which must run at every step"
-                )
+                self.obstacle = f"{name or 'it'} has a {hooks[1:-1].replace('_', ' ')}, which must run at every step"
         for registry in _REGISTRIES:
             entries = self._assign(f"{variable}.{registry}")
             self._visit_items(entries, getattr(module, registry), name, lambda key: _join(name, key))
@@ -278,9 +272,7 @@ def _parts_of_callable(value: Any) -> tuple[str, ...]:
         return ("func",)
     if isinstance(value, functools.partial):
         return "func", "args", "keywords"
-    if isinstance(value, types.BuiltinMethodType) and not isinstance(
-        value.__self__, (types.ModuleType, type)
-    ):
+    if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, (types.ModuleType, type)):
         return () if value.__self__ is None else ("__self__",)
     return ()
 

@@ -35,9 +35,7 @@ class Evaluator:
 def _constant(node: Node, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return (
-            torch.tensor(
-                node.params, dtype=torch.float64 if node.dtype.is_floating_point else node.dtype, device="cpu"
-            )
+            torch.tensor(node.params, dtype=torch.float64 if node.dtype.is_floating_point else node.dtype, device="cpu")
             .to(device, node.dtype)
             .expand(node.shape)
         )

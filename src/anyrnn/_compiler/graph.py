@@ -43,9 +43,7 @@ class Graph:
         if key not in self._nodes:
             if len(self._nodes) >= MAX_NODES:
                 raise NotFusable(f"takes the step past the limit of {MAX_NODES} operations")
-            self._nodes[key] = Node(
-                op, tuple(args), params, squeeze(shape), dtype, kind, len(self._nodes), self.source
-            )
+            self._nodes[key] = Node(op, tuple(args), params, squeeze(shape), dtype, kind, len(self._nodes), self.source)
         return self._nodes[key]
 
     def input(self, role: str, position: int, shape: Sequence[int], dtype: torch.dtype) -> Node:
@@ -71,11 +69,7 @@ class Graph:
             raise NotFusable(MIXES_ROWS)
         if node.op == "const":
             return self.const(node.params, node.shape, node.dtype, Kind.ROW)
-        return (
-            node
-            if node.kind is Kind.ROW
-            else self._node("copy", [node], None, node.shape, node.dtype, Kind.ROW)
-        )
+        return node if node.kind is Kind.ROW else self._node("copy", [node], None, node.shape, node.dtype, Kind.ROW)
 
     def dense(self, node: Node) -> Node:
         """The same value, with each row's elements next to each other in memory."""
@@ -105,11 +99,7 @@ class Graph:
             return args[0]
         if identity is not None and op in ("add", "mul") and args[0].equals(identity):
             return args[1]
-        if (
-            op == "add"
-            and all(map(_is_flat_cat, args))
-            and any(part.equals(0) for arg in args for part in arg.args)
-        ):
+        if op == "add" and all(map(_is_flat_cat, args)) and any(part.equals(0) for arg in args for part in arg.args):
             # The gradients of slices arrive padded with zeros; adding them part by part makes one join.
             edges = sorted({edge for arg in args for edge in _edges(arg)})
             layouts = [Layout.dense([stop - start], start) for start, stop in itertools.pairwise(edges)]
@@ -178,9 +168,7 @@ class Graph:
     def total(self, rows: Node) -> Node:
         return self._node("total", [self.dense(rows)], None, rows.shape, rows.dtype)
 
-    def torch_call(
-        self, call: TorchCall, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype
-    ) -> Node:
+    def torch_call(self, call: TorchCall, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype) -> Node:
         return self._node("torch", args, call, shape, dtype)
 
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:

@@ -42,9 +42,7 @@ def _without(graph: Graph, step: Step, absent: set[Node | None]) -> dict[Node | 
         elif args == list(node.args):
             rebuilt[node] = node
         else:
-            rebuilt[node] = graph.rebuild(
-                node, [new or graph.zeros_like(old) for new, old in zip(args, node.args)]
-            )
+            rebuilt[node] = graph.rebuild(node, [new or graph.zeros_like(old) for new, old in zip(args, node.args)])
     return rebuilt
 
 

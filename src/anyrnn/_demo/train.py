@@ -25,9 +25,7 @@ def run_demo(documents: list[bytes], seconds: float) -> None:
     torch.manual_seed(0)
     training, held_out = hold_out(documents)
     sizes = [len(document) for document in documents]
-    print(
-        f"{sum(sizes):,} bytes in {len(sizes):,} document(s), of {min(sizes):,} to {max(sizes):,} bytes each"
-    )
+    print(f"{sum(sizes):,} bytes in {len(sizes):,} document(s), of {min(sizes):,} to {max(sizes):,} bytes each")
     if not held_out:
         print("That is too little to hold any out, so the loss below is on the training text.")
     model = LanguageModel()
@@ -45,9 +43,7 @@ def _loss(model: LanguageModel, chunk: Chunk, state: State) -> tuple[Tensor, Sta
     return loss, (h.detach(), c.detach())
 
 
-def _training_step(
-    model: LanguageModel, optimizer: torch.optim.Optimizer, chunk: Chunk, state: State
-) -> State:
+def _training_step(model: LanguageModel, optimizer: torch.optim.Optimizer, chunk: Chunk, state: State) -> State:
     loss, state = _loss(model, chunk, state)
     optimizer.zero_grad()
     (loss / chunk.lengths.sum()).backward()
@@ -72,14 +68,10 @@ def _train(model: LanguageModel, training: list[bytes], held_out: list[Chunk], s
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.1)
     order = random.Random(0)
     batches = itertools.chain.from_iterable(chunks(training, order) for _ in itertools.count())
-    state = _training_step(
-        model, torch.optim.SGD(model.parameters(), 0), held_out[0], model.cell.initial_state(ROWS)
-    )
+    state = _training_step(model, torch.optim.SGD(model.parameters(), 0), held_out[0], model.cell.initial_state(ROWS))
     step, reports, done = 0, 0, 0.0
     shape = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(
-        total=1.0, bar_format=shape, mininterval=0.2 if sys.stderr.isatty() else seconds / REPORTS
-    ) as bar:
+    with tqdm(total=1.0, bar_format=shape, mininterval=0.2 if sys.stderr.isatty() else seconds / REPORTS) as bar:
         start = time.perf_counter()
         while done < 1:
             if done * REPORTS >= reports:
@@ -104,9 +96,7 @@ def _sample(model: LanguageModel) -> bytes:
 
 
 def _printable(sample: bytes) -> str:
-    text = "".join(
-        char if char.isprintable() or char in "\n\t" else "?" for char in sample.decode(errors="replace")
-    )
+    text = "".join(char if char.isprintable() or char in "\n\t" else "?" for char in sample.decode(errors="replace"))
     encoding = sys.stdout.encoding or "ascii"
     return text.encode(encoding, errors="replace").decode(encoding)
 

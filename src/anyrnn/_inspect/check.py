@@ -48,9 +48,7 @@ def check(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> dict[st
     if failures:
         worst = max(failures, key=errors.__getitem__)
         cause = (
-            "the cell itself depends on precision"
-            if 10 * plain[worst] >= errors[worst]
-            else "the fault is anyrnn's"
+            "the cell itself depends on precision" if 10 * plain[worst] >= errors[worst] else "the fault is anyrnn's"
         )
         raise AssertionError(
             f"{worst} differs from the float64 loop by {errors[worst]:.1e} relative, the worst of "
@@ -73,9 +71,7 @@ def _results(call: Call, backend: str, wide: bool) -> Results:
     sources.update(zip(_tree.paths(form.state, "initial_state"), operands.initial))
     with trial(call.cell, lambda weight: fresh(weight, weight.requires_grad)) as run:
         sources.update(run.cell.named_parameters())
-        copy = dataclasses.replace(
-            call, cell=run.cell, recognised=recognise(run.cell, True), operands=operands
-        )
+        copy = dataclasses.replace(call, cell=run.cell, recognised=recognise(run.cell, True), operands=operands)
         with _InFloat64() if wide else contextlib.nullcontext():
             stepped = run_quietly(copy, backend)
         values = stepped.outputs + stepped.state

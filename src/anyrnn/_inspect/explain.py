@@ -66,11 +66,7 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
         kept, code = kernels[0].tape_bytes_per_token, "\n".join(str(kernel.module) for kernel in kernels)
         sweeps = [kernel.schedule.sweep for kernel in kernels]
     form = call.form
-    names = {
-        "weights": call.recognised.profile.weight_names,
-        "inputs": form.input_names(),
-        "state": form.state_names(),
-    }
+    names = {"weights": call.recognised.profile.weight_names, "inputs": form.input_names(), "state": form.state_names()}
     stages = {title: lines for sweep in sweeps for title, lines in _stages(sweep, names).items() if lines}
     return Explanation(name, runner.name, reason, stages, kept, code)
 
@@ -86,9 +82,7 @@ def _stages(sweep: Sweep, names: dict[str, list[str]]) -> dict[str, list[str]]:
     direction = "backward" if sweep.backward else "forward"
     given = [*sweep.weights, *sweep.inputs, *(entering for entering, _ in sweep.carry.values())]
     stages = {f"{direction}, given": list(map(line, given))}
-    stages.update(
-        {f"{direction}, {_TITLES[name]}": list(map(line, nodes)) for name, nodes in sweep.stages().items()}
-    )
+    stages.update({f"{direction}, {_TITLES[name]}": list(map(line, nodes)) for name, nodes in sweep.stages().items()})
     leaving = {position: node for position, (_, node) in sweep.carry.items()}
     results = {"state": leaving, "inputs": sweep.outputs, "weights": sweep.weight_grads}
     stages[f"{direction}, results"] = [

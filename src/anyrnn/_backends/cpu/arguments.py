@@ -58,18 +58,12 @@ class Arguments:
 
     def _place_rows(self, key: Hashable, address: int, tensor: Tensor, axes: int) -> None:
         job, place, strides, itemsize = self._job, self._places[key], tensor.stride(), tensor.itemsize
-        job[place], job[place + 1], job[place + 2] = (
-            address,
-            strides[axes - 1] * itemsize,
-            strides[0] * itemsize,
-        )
+        job[place], job[place + 1], job[place + 2] = (address, strides[axes - 1] * itemsize, strides[0] * itemsize)
 
     def _pointer(self, tensor: Tensor, extent: int) -> int:
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
         if tensor.numel() and (not address or address + extent > storage.data_ptr() + storage.nbytes()):
-            raise RuntimeError(
-                f"scan was given a tensor, {describe(tensor)}, whose memory has been freed or shrunk"
-            )
+            raise RuntimeError(f"scan was given a tensor, {describe(tensor)}, whose memory has been freed or shrunk")
         self._alive.append(tensor)
         return address
 

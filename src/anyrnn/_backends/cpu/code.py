@@ -28,9 +28,7 @@ def _suffix(of: Type) -> str:
     return "p0" if of == POINTER else str(of.intrinsic_name)
 
 
-def _arithmetic(
-    for_integers: str, for_floats: str = "", swapped: bool = False
-) -> Callable[["Value", Any], "Value"]:
+def _arithmetic(for_integers: str, for_floats: str = "", swapped: bool = False) -> Callable[["Value", Any], "Value"]:
     def operator(self: "Value", other: Any) -> "Value":
         if self.type == POINTER:  # pointers move in bytes
             offset = self.code.value(other).raw
@@ -58,15 +56,26 @@ class Value:
     def __init__(self, code: "Code", raw: Any) -> None:
         self.code, self.raw, self.type = code, raw, raw.type
 
-    __add__, __radd__ = _arithmetic("add", "fadd"), _arithmetic("add", "fadd", True)
-    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", True)
-    __mul__, __rmul__ = _arithmetic("mul", "fmul"), _arithmetic("mul", "fmul", True)
-    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", True)
+    __add__ = _arithmetic("add", "fadd")
+    __radd__ = _arithmetic("add", "fadd", swapped=True)
+    __sub__ = _arithmetic("sub", "fsub")
+    __rsub__ = _arithmetic("sub", "fsub", swapped=True)
+    __mul__ = _arithmetic("mul", "fmul")
+    __rmul__ = _arithmetic("mul", "fmul", swapped=True)
+    __truediv__ = _arithmetic("", "fdiv")
+    __rtruediv__ = _arithmetic("", "fdiv", swapped=True)
     __floordiv__ = _arithmetic("sdiv")
-    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    eq, ne = _comparison("=="), _comparison("!=")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("ashr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    eq = _comparison("==")
+    ne = _comparison("!=")
 
     def __neg__(self) -> "Value":
         return Value(self.code, self.code.builder.fneg(self.raw)) if self.is_float else 0 - self
@@ -94,9 +103,7 @@ class Value:
 
     def choose(self, if_true: Any, if_false: Any) -> "Value":
         model = next((side for side in (if_true, if_false) if isinstance(side, Value)), self.code.value(0))
-        return Value(
-            self.code, self.code.builder.select(self.raw, model.like(if_true).raw, model.like(if_false).raw)
-        )
+        return Value(self.code, self.code.builder.select(self.raw, model.like(if_true).raw, model.like(if_false).raw))
 
     def at_most(self, bound: Any) -> "Value":
         """NaN stays NaN, here and in `at_least`."""
@@ -126,17 +133,14 @@ class Value:
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         picks = ir.Constant(vector(I32, len(lanes)), list(lanes))
         return Value(
-            self.code,
-            self.code.builder.shuffle_vector(self.raw, (self if other is None else other).raw, picks),
+            self.code, self.code.builder.shuffle_vector(self.raw, (self if other is None else other).raw, picks)
         )
 
     def lane(self, index: Any) -> "Value":
         return Value(self.code, self.code.builder.extract_element(self.raw, self.code.value(index).raw))
 
     def with_lane(self, index: Any, item: "Value") -> "Value":
-        return Value(
-            self.code, self.code.builder.insert_element(self.raw, item.raw, self.code.value(index).raw)
-        )
+        return Value(self.code, self.code.builder.insert_element(self.raw, item.raw, self.code.value(index).raw))
 
     def any(self) -> "Value":
         return self.code.call(f"llvm.vector.reduce.or.{_suffix(self.type)}", BOOL, self)

@@ -96,6 +96,4 @@ class Frame:
     def address(self, node: Node, token: Value | int) -> tuple[Value, int]:
         """Where a row value begins for the first token of a step or block, and the pitch to the next."""
         buffer = self.schedule.buffers[self.schedule.base(node)]
-        return self.entry(buffer, token) + self.schedule.layout(
-            node
-        ).offset * node.dtype.itemsize, buffer.pitch
+        return self.entry(buffer, token) + self.schedule.layout(node).offset * node.dtype.itemsize, buffer.pitch

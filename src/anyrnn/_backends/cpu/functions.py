@@ -35,16 +35,7 @@ _LOG_ERFC = (
 # (sin(r) / r - 1) / r^2, in r^2, for |r| <= pi / 2
 _SIN = (-0.166666672, 0.00833333097, -0.000198408918, 2.75265188e-06, -2.39073596e-08)
 # (atan(x) / x - 1) / x^2, in x^2, for |x| <= 1
-_ATAN = (
-    -0.333331674,
-    0.199941367,
-    -0.142142057,
-    0.106789291,
-    -0.07580553,
-    0.0435532406,
-    -0.016580997,
-    0.00297454325,
-)
+_ATAN = (-0.333331674, 0.199941367, -0.142142057, 0.106789291, -0.07580553, 0.0435532406, -0.016580997, 0.00297454325)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -159,7 +150,5 @@ def from_c_library(name: str, *args: Value) -> Value:
     code = args[0].code
     result = code.variable(args[0])
     with code.loop(args[0].lanes) as lane:
-        result.value = result.value.with_lane(
-            lane, code.call(f"{name}f", F32, *(arg.lane(lane) for arg in args))
-        )
+        result.value = result.value.with_lane(lane, code.call(f"{name}f", F32, *(arg.lane(lane) for arg in args)))
     return result.value

@@ -11,6 +11,7 @@ from anyrnn._backends.cpu import matmul
 from anyrnn._backends.cpu.code import I64, POINTER, VOID, Code, Value, new_module
 from anyrnn._backends.cpu.frame import PROGRESS, Frame, Job, JobLayout
 from anyrnn._backends.cpu.passes import add_into, emit_stage
+from anyrnn._backends.cpu.plan import MAX_PHASES
 from anyrnn._backends.cpu.schedule import Schedule
 from anyrnn._backends.cpu.walk import Walk
 from anyrnn._compiler.ir import Node
@@ -22,11 +23,7 @@ PREPARE, RUN, GATHER = "prepare", "run", "gather"
 def emit_kernel(schedule: Schedule, recorded: bool) -> tuple[Any, JobLayout]:
     """Three functions of `(first worker, end, job)`. All workers finish one before any begins the next."""
     module, layout = new_module(), JobLayout()
-    phases = {
-        PREPARE: _prepare,
-        RUN: lambda frame: _Run(frame, Walk(frame, recorded)).emit(),
-        GATHER: _gather,
-    }
+    phases = {PREPARE: _prepare, RUN: lambda frame: _Run(frame, Walk(frame, recorded)).emit(), GATHER: _gather}
     for name, emit in phases.items():
         code = Code(module, name, [I64, I64, POINTER])
         first, end, job = code.parameters
@@ -40,7 +37,7 @@ def emit_kernel(schedule: Schedule, recorded: bool) -> tuple[Any, JobLayout]:
 def _prepare(frame: Frame) -> None:
     """Weights are packed at every call: an optimizer can change them in ways that leave no trace."""
     code, job, schedule = frame.code, frame.job, frame.schedule
-    code.clear(frame.scratch("progress"), 8 * len(PROGRESS))
+    code.clear(frame.scratch("progress"), 8 * len(PROGRESS) * MAX_PHASES)
     code.clear(frame.scratch("accumulators"), schedule.accumulator_bytes)
     for weight, offset in schedule.panels.items():
         share = frame.share(math.ceil(weight.width / schedule.lanes))
@@ -59,12 +56,7 @@ def _gather(frame: Frame) -> None:
             shares = job.pointer("scratch") + (job.number("accumulators") + total.offset + line * total.pitch)
             code.clear(result, 4 * total.width)
             add_into(
-                result,
-                shares,
-                total.width,
-                frame.schedule.lanes,
-                job.number("workers"),
-                job.number("scratch_bytes"),
+                result, shares, total.width, frame.schedule.lanes, job.number("workers"), job.number("scratch_bytes")
             )
 
 
@@ -98,12 +90,13 @@ class _Run:
             start, pitch = self.frame.address(node, 0)
             with self.walk.steps() as step, self.walk.tokens_of(*step) as token:
                 outside = self.job.row(key, token.row, token.time)
-                inside = start + token.index * pitch
+                inside = start + token.number * pitch
                 self.code.copy(*((inside, outside) if inward else (outside, inside)), node.nbytes)
 
     def _open_row(self, place: Value, row: Value) -> None:
         for position, (node, _) in self.sweep.carry.items():
-            given = self.job.row(("first_carry", position), row)
+            ends = [self.job.row((role, position), row) for role in ("last_carry", "first_carry")]
+            given = self.walk.resumes(place).choose(*ends)
             if self.sweep.backward:
                 self._pass_back(position, place, row, self.walk.end_record(place), given)
             else:
@@ -113,9 +106,7 @@ class _Run:
         record = self.code.value(0) if self.sweep.backward else self.walk.end_record(place)
         for position, (node, _) in self.sweep.carry.items():
             self.code.copy(
-                self.job.row(("last_carry", position), row),
-                self._source(position, place, row, record),
-                node.nbytes,
+                self.job.row(("last_carry", position), row), self._source(position, place, row, record), node.nbytes
             )
 
     def _source(self, position: int, place: Value, row: Value, record: Value) -> Value:
@@ -132,9 +123,7 @@ class _Run:
             for position, (start, pitch) in addresses.items():
                 value, nbytes = start + token.place * pitch, nodes[position].nbytes
                 if inward:
-                    self.code.copy(
-                        value, self._source(position, token.place, token.row, token.record), nbytes
-                    )
+                    self.code.copy(value, self._source(position, token.place, token.row, token.record), nbytes)
                 elif self.sweep.backward:
                     self._pass_back(position, token.place, token.row, token.record, value)
                 else:
@@ -150,10 +139,6 @@ class _Run:
             with stopped:
                 code.clear(carried, node.nbytes)
                 # The launcher zeroes the initial state's gradient, or gives no address if nobody needs it.
-                wanted = (
-                    self.job.row(("initial", position), self.code.value(0)).convert("ptrtoint", I64).ne(0)
-                )
+                wanted = self.job.row(("initial", position), self.code.value(0)).convert("ptrtoint", I64).ne(0)
                 with code.when(flags.eq(START) & wanted):
-                    add_into(
-                        self.job.row(("initial", position), row), grad, node.size, self.frame.schedule.lanes
-                    )
+                    add_into(self.job.row(("initial", position), row), grad, node.size, self.frame.schedule.lanes)

@@ -28,9 +28,7 @@ WORK_PER_LAUNCH = 1 << 32
 def work_per_token(sweep: Sweep) -> int:
     """Roughly, in multiply-adds."""
     nodes = [node for node in sweep.before + sweep.loop + sweep.after if node.op != "view"]
-    return 256 + sum(
-        math.prod(node.params) if node.op in ("matmul", "outer") else 64 + 8 * node.size for node in nodes
-    )
+    return 256 + sum(math.prod(node.params) if node.op in ("matmul", "outer") else 64 + 8 * node.size for node in nodes)
 
 
 class Kernel:
@@ -56,13 +54,8 @@ class Kernel:
         layout = scratch_layout(self.schedule, MAX_TILE_ROWS, tokens)
         self._scratch_bytes = layout["scratch_bytes"]
         # A carry that is not given is read from here, at a stride of 0.
-        self._zeros = array.array(
-            "b", bytes(max((node.nbytes for node, _ in sweep.carry.values()), default=0))
-        )
-        constants = {
-            **layout,
-            "blocks_per_launch": max(WORK_PER_LAUNCH // (work_per_token(sweep) * tokens), 1),
-        }
+        self._zeros = array.array("b", bytes(max((node.nbytes for node, _ in sweep.carry.values()), default=0)))
+        constants = {**layout, "blocks_per_launch": max(WORK_PER_LAUNCH // (work_per_token(sweep) * tokens), 1)}
         for position in sweep.carry:
             constants["first_carry", position] = self._zeros.buffer_info()[0]
             constants["initial", position] = 0 if sweep.backward else self._zeros.buffer_info()[0]
@@ -76,7 +69,7 @@ class Kernel:
 
     def tape_bytes(self, plan: Plan) -> int:
         return self.schedule.region_bytes(Region.TAPE, round_up(plan.tokens, CACHE_LINE)) + 8 * (
-            plan.tokens + plan.rows
+            plan.tokens + plan.pieces
         )
 
     def launch(
@@ -99,7 +92,7 @@ class Kernel:
         arguments.update(plan.arguments)
         if tape is not None:
             size = self.tape_bytes(plan)
-            end_records = arguments.whole("tape", tape, size, torch.uint8) + size - 8 * plan.rows
+            end_records = arguments.whole("tape", tape, size, torch.uint8) + size - 8 * plan.pieces
             arguments.update(
                 {
                     ("capacity", Region.TAPE): round_up(plan.tokens, CACHE_LINE),
@@ -108,16 +101,19 @@ class Kernel:
                 }
             )
 
-        unfinished = array.array("q", [1])
+        unfinished = array.array("q", [0])
         panel_bytes, workers, job = self.schedule.panel_bytes, plan.workers, arguments.address
         with memory.scratch(panel_bytes + workers * self._scratch_bytes) as start:
             arguments.update(
                 {"panels": start, "scratch": start + panel_bytes, "unfinished": unfinished.buffer_info()[0]}
             )
             self._prepare(workers, job)
-            while unfinished[0]:
-                unfinished[0] = 0
-                self._run(workers, job)
+            for phase in range(plan.phases)[:: -1 if self.schedule.sweep.backward else 1]:
+                arguments.update({"phase": phase})
+                unfinished[0] = 1
+                while unfinished[0]:
+                    unfinished[0] = 0
+                    self._run(workers, job)
             if sums:
                 self._gather(workers, job)
 

@@ -13,8 +13,10 @@ from anyrnn._backends.cpu.target import Target
 PACK, PRODUCT, ADD_OUTER = "anyrnn_pack", "anyrnn_product", "anyrnn_add_outer"
 
 TILE_ROWS = 6
-# A strip of panels this large stays in the first-level cache while all rows pass over it.
-STRIP_BYTES = 16 << 10
+PACKED_ROWS = 8
+# All rows pass over one strip of panels before the next. A weight's strip stays in the first-level cache.
+# In a sum it is the result that comes from afar, so strips are as wide as the second level allows.
+STRIP_BYTES = {PRODUCT: 16 << 10, ADD_OUTER: 192 << 10}
 
 
 def emit_library(target: Target) -> Any:
@@ -31,18 +33,18 @@ def _emit_pack(module: Any, lanes: int) -> None:
     """Packs the panels `first` to `last` of a `[depth, width]` matrix. The last column fills a short panel."""
     code = Code(module, PACK, [POINTER, POINTER, I64, I64, I64, I64, I64, I64])
     packed, source, down, across, depth, width, first, last = code.parameters
-    with code.loop(last, first) as panel:
-        column = panel * lanes
+    # Rows that lie side by side are read a few at a time across all panels, in the order that prefetchers follow.
+    chunk = across.eq(4).choose(PACKED_ROWS, depth.at_least(1))
+    with code.loop(depth, step=chunk) as top, code.loop(last, first) as panel:
+        column, bottom = panel * lanes, (top + chunk).at_most(depth)
         target = packed + panel * depth * (4 * lanes)
         with code.either(across.eq(4) & (column + lanes <= width)) as (side_by_side, apart):
-            with side_by_side, code.loop(depth) as k:
+            with side_by_side, code.loop(bottom, top) as k:
                 (target + k * (4 * lanes)).store((source + (k * down + column * 4)).load(vector(F32, lanes)))
             with apart:
                 columns = [source + (column + lane).at_most(width - 1) * across for lane in range(lanes)]
-                with code.loop(depth) as k:
-                    (target + k * (4 * lanes)).store(
-                        code.vector([(top + k * down).load(F32) for top in columns])
-                    )
+                with code.loop(bottom, top) as k:
+                    (target + k * (4 * lanes)).store(code.vector([(start + k * down).load(F32) for start in columns]))
     code.finish()
 
 
@@ -64,9 +66,7 @@ def _emit_band(module: Any, target: Target, name: str, rows: int) -> None:
         with code.repeat() as only_while:
             first = done.value
             only_while(first + width <= panels)
-            places = [
-                [result + (result_stride * i + (first + j) * size) for j in range(width)] for i in range(rows)
-            ]
+            places = [[result + (result_stride * i + (first + j) * size) for j in range(width)] for i in range(rows)]
             if name == ADD_OUTER:
                 for row in places:
                     for place in row[:: max(64 // size, 1)]:
@@ -92,8 +92,10 @@ def _emit_product(module: Any, target: Target, name: str) -> None:
     code = Code(module, name, [POINTER, I64, POINTER, I64, POINTER, I64, I64, I64])
     result, result_stride, left, left_stride, packed, depth, panels, rows = code.parameters
     size = 4 * target.lanes
-    width = _tile_widths(target, TILE_ROWS)[0]
-    strip = (code.value(STRIP_BYTES // (size * width)) // depth.at_least(1)).at_least(1) * width
+    # A strip is a whole number of the widest tile that its bands use.
+    full, thin = (_tile_widths(target, count)[0] for count in (TILE_ROWS, TILE_ROWS - 2))
+    width = (rows <= 2 * (TILE_ROWS - 2)).choose(thin, full)
+    strip = (code.value(STRIP_BYTES[name] // size) // width // depth.at_least(1)).at_least(1) * width
     strip = (rows <= TILE_ROWS).choose(panels, strip)
     with code.loop(panels, step=strip) as first:
         done = code.variable(0)

@@ -26,9 +26,7 @@ def emit_stage(frame: Frame, name: str, first: Value | int, count: Value) -> Non
             _emit_pass(frame, item, first, count)
         else:
             frame.code.comment(f"{name}: {item.op}")
-            {"matmul": _emit_product, "outer": _emit_outer, "total": _emit_total}[item.op](
-                frame, item, first, count
-            )
+            {"matmul": _emit_product, "outer": _emit_outer, "total": _emit_total}[item.op](frame, item, first, count)
 
 
 class _Access(NamedTuple):
@@ -95,17 +93,14 @@ def _emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> No
         elif node.op != "const":
             buffer = schedule.buffers[schedule.base(node)]
             loads[node] = _Access(frame.entry(buffer, first), buffer.pitch, schedule.layout(node), node.dtype)
-    stores = [
-        _Access(frame.entry(to, first), to.pitch, layout, value.dtype) for value, to, layout in item.stores
-    ]
+    stores = [_Access(frame.entry(to, first), to.pitch, layout, value.dtype) for value, to, layout in item.stores]
     reduced = {node: frame.address(node, first) for node in item.nodes if node.op in REDUCTIONS}
 
     shape = item.shape
     if not shape or (not reduced and all(access.layout.is_dense for access in [*loads.values(), *stores])):
         shape = (math.prod(shape),)
         loads = {
-            node: access._replace(layout=Layout.dense(shape, access.layout.offset))
-            for node, access in loads.items()
+            node: access._replace(layout=Layout.dense(shape, access.layout.offset)) for node, access in loads.items()
         }
         stores = [access._replace(layout=Layout.dense(shape, access.layout.offset)) for access in stores]
     lanes = _loop_lanes(shape[-1], schedule.lanes, INTERLEAVE)
@@ -128,9 +123,7 @@ def _emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> No
                 args = [value_of(arg) for arg in node.args]
                 if node.op in REDUCTIONS:
                     term = is_new.choose(args[0], 0) if node.op == "sum" and is_new is not None else args[0]
-                    partial[node].value = pointwise.apply(
-                        REDUCTIONS[node.op], node.dtype, partial[node].value, term
-                    )
+                    partial[node].value = pointwise.apply(REDUCTIONS[node.op], node.dtype, partial[node].value, term)
                 elif node.op == "const":
                     values[node] = constant(node.params, node.dtype)
                 elif node.op == "cast":
@@ -141,9 +134,7 @@ def _emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> No
                 access.store(token, index, value_of(store.value))
         for node, (start, pitch) in reduced.items():
             strides = Layout.dense(node.shape).strides
-            offset = sum(
-                (i * (stride * node.dtype.itemsize) for i, stride in zip(outer, strides)), token * pitch
-            )
+            offset = sum((i * (stride * node.dtype.itemsize) for i, stride in zip(outer, strides)), token * pitch)
             (start + offset).store(pointwise.to_memory(_across_lanes(node, partial[node].value)))
 
 
@@ -172,16 +163,7 @@ def _emit_product(frame: Frame, node: Node, first: Value | int, count: Value) ->
     panels = math.ceil(n / frame.schedule.lanes)
     # In rising order, so that what one row's last vector spills into the next is overwritten.
     with frame.code.loop(m) as i:
-        arguments = (
-            result + i * (4 * n),
-            result_pitch,
-            left + i * (4 * k),
-            left_pitch,
-            packed,
-            k,
-            panels,
-            count,
-        )
+        arguments = (result + i * (4 * n), result_pitch, left + i * (4 * k), left_pitch, packed, k, panels, count)
         frame.code.call(matmul.PRODUCT, VOID, *arguments)
 
 
@@ -193,16 +175,7 @@ def _emit_outer(frame: Frame, node: Node, first: Value | int, count: Value) -> N
     panels = math.ceil(total.width / frame.schedule.lanes)
     with frame.code.loop(node.params[0]) as i:
         frame.code.call(
-            matmul.PACK,
-            VOID,
-            packed,
-            right + i * (4 * total.width),
-            right_pitch,
-            4,
-            count,
-            total.width,
-            0,
-            panels,
+            matmul.PACK, VOID, packed, right + i * (4 * total.width), right_pitch, 4, count, total.width, 0, panels
         )
         arguments = (
             result,

@@ -50,10 +50,7 @@ _NUMBERS: dict[str, Emit] = {
 }
 _FLOATS: dict[str, Emit] = {
     **_NUMBERS,
-    **{
-        name: getattr(functions, name, functools.partial(functions.from_c_library, name))
-        for name in FUNCTIONS
-    },
+    **{name: getattr(functions, name, functools.partial(functions.from_c_library, name)) for name in FUNCTIONS},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc")},
     "div": operator.truediv,
     "abs": _intrinsic("fabs"),

@@ -23,23 +23,25 @@ from anyrnn._layout import Grid
 # Less forward work than this, in multiply-adds, is done before another thread has woken.
 WORK_PER_WORKER = 400_000
 # Of all the values that a step computes for one row.
-MAX_ROW_BYTES = 4 << 20
+MAX_ROW_BYTES = 1 << 20
+# In backward each worker sums gradients as large as the weights. Beyond two workers, they share this much.
+MAX_SUM_BYTES = 256 << 20
+# A call within both of these, on more bytes of matrices than the third, reads them in place through torch.
+SHORT_STEPS, SHORT_TOKENS, WIDE_BYTES = 2, 8, 4 << 20
 
 
 class CpuRunner:
     name = "fused"
 
     def __init__(self, capture: Capture) -> None:
-        self._program, self._signature, self._output_slots = (
-            capture.program,
-            capture.signature,
-            capture.output_slots,
-        )
+        self._program, self._signature, self._output_slots = (capture.program, capture.signature, capture.output_slots)
         _require_kernels(capture)
         self._target = host()
         self._kernels: dict[Sweep, Kernel] = {}
         self._tokens_per_worker = -(-WORK_PER_WORKER // work_per_token(self._program.forward))
-        self.kernel(self._program.forward)
+        matrix_bytes = self.kernel(self._program.forward).schedule.panel_bytes
+        self._wide = matrix_bytes > WIDE_BYTES
+        self._most_workers = max(MAX_SUM_BYTES // (matrix_bytes + 1), 2)
 
     def kernel(self, sweep: Sweep) -> Kernel:
         if sweep not in self._kernels:
@@ -48,6 +50,8 @@ class CpuRunner:
 
     def drawback(self, grid: Grid) -> str | None:
         """Why torch's own products would be faster for this call."""
+        if self._wide and grid.steps <= SHORT_STEPS and grid.steps * grid.rows <= SHORT_TOKENS:
+            return "the call is too short to repay packing such large weights"
         return None
 
     def forward(
@@ -55,7 +59,7 @@ class CpuRunner:
     ) -> tuple[list[Tensor], list[Tensor], Tape]:
         sweep = self._program.forward
         kernel = self.kernel(sweep)
-        plan = make_plan(grid, threads.available(), self._tokens_per_worker)
+        plan = make_plan(grid, min(threads.available(), self._most_workers), self._tokens_per_worker)
         arguments = kernel.arguments()
         outputs = [grid.new_sequence(*slot) for slot in self._output_slots]
         _add_sequences(arguments, sweep, grid, {"inputs": operands.inputs}, enumerate(outputs))
@@ -69,25 +73,13 @@ class CpuRunner:
         return outputs, list(final.values()), Tape([] if tape is None else [tape], plan)
 
     def backward(
-        self,
-        sweep: Sweep,
-        grid: Grid,
-        tape: Tape,
-        weights: dict[int, Tensor],
-        operands: Operands,
-        upstream: Upstream,
+        self, sweep: Sweep, grid: Grid, tape: Tape, weights: dict[int, Tensor], operands: Operands, upstream: Upstream
     ) -> Gradients:
         kernel = self.kernel(sweep)
         arguments = kernel.arguments()
-        input_grads = {
-            position: grid.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs
-        }
+        input_grads = {position: grid.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs}
         _add_sequences(
-            arguments,
-            sweep,
-            grid,
-            {"inputs": operands.inputs, "output_grads": upstream.outputs},
-            input_grads.items(),
+            arguments, sweep, grid, {"inputs": operands.inputs, "output_grads": upstream.outputs}, input_grads.items()
         )
         state_grads = self._add_carry(arguments, sweep, grid, upstream.state)
         initial_grads = {}
@@ -139,8 +131,6 @@ def _require_kernels(capture: Capture) -> None:
         if any(value.dtype is torch.float64 for value in (node, *node.args)):
             raise NotFusable("it computes in float64, and kernels compute in float32")
         if not has_kernel(node):
-            raise NotFusable(
-                f"{node.op} at {node.source} has no kernel for {dtype_name(node.args[-1].dtype)}"
-            )
+            raise NotFusable(f"{node.op} at {node.source} has no kernel for {dtype_name(node.args[-1].dtype)}")
     if sum(node.nbytes for node in nodes if node.kind is Kind.ROW and node.op != "view") > MAX_ROW_BYTES:
         raise NotFusable(f"a step computes more than {MAX_ROW_BYTES >> 20} MB for each row")

@@ -25,9 +25,7 @@ class Region(enum.StrEnum):
 
 class Buffer(NamedTuple):
     region: Region
-    offset: (
-        int  # the pitches of the region's earlier buffers; times its capacity, that is where this one begins
-    )
+    offset: int  # the pitches of the region's earlier buffers; times its capacity, that is where this one begins
     pitch: int  # bytes from one entry to the next
     stagger: int  # shifts it, so that buffers do not all meet in the same cache sets
 
@@ -89,16 +87,12 @@ class Schedule:
         self.buffers.update({node: buffer for node, buffer in self.tape.items() if self.base(node) is node})
         stages = {"before": sweep.before, "loop": sweep.loop, "after": sweep.after}
         entering = [node for node, _ in sweep.carry.values()]
-        self._stage = {node: name for name, nodes in stages.items() for node in nodes} | dict.fromkeys(
-            entering, "loop"
-        )
+        self._stage = {node: name for name, nodes in stages.items() for node in nodes} | dict.fromkeys(entering, "loop")
         self._outlives_step = {
             *(self.base(arg) for node in sweep.after for arg in node.args),
             *map(self.base, sweep.outputs.values()),
         }
-        self.carry = {
-            position: self._allocate(node, Region.STEP) for position, (node, _) in sweep.carry.items()
-        }
+        self.carry = {position: self._allocate(node, Region.STEP) for position, (node, _) in sweep.carry.items()}
         self.stages = {name: self._group(nodes) for name, nodes in stages.items()}
         self._store_what_leaves_passes()
         self.panels = self._lay_out_panels()
@@ -115,11 +109,7 @@ class Schedule:
     def shared_operand(self, node: Node) -> tuple[Node, Layout]:
         """A weight is read in place where its last dimension allows vector loads; else from a dense copy."""
         layout = self.layout(node)
-        return (
-            (node.base, layout)
-            if layout.strides[-1:] in ((), (0,), (1,))
-            else (node, Layout.dense(node.shape))
-        )
+        return (node.base, layout) if layout.strides[-1:] in ((), (0,), (1,)) else (node, Layout.dense(node.shape))
 
     def buffer(self, node: Node) -> Buffer:
         if node not in self.buffers:
@@ -174,9 +164,7 @@ class Schedule:
                     ready[node] = max(ready.get(node, 0), position)
             elif node.op != "view":
                 item, ready[node] = join(
-                    node.args[0].shape if node.op in REDUCTIONS else node.shape,
-                    node.args,
-                    node.op in FUNCTIONS,
+                    node.args[0].shape if node.op in REDUCTIONS else node.shape, node.args, node.op in FUNCTIONS
                 )
                 item.nodes.append(node)
             elif node in self.tape:  # a slice is kept without the rest of its source
@@ -216,9 +204,7 @@ class Schedule:
         for node in self._stage:
             if node.op == "matmul" and (panels := self.weight_of(node)) not in offsets:
                 offsets[panels] = self.panel_bytes
-                self.panel_bytes += round_up(
-                    4 * panels.depth * round_up(panels.width, self.lanes), CACHE_LINE
-                )
+                self.panel_bytes += round_up(4 * panels.depth * round_up(panels.width, self.lanes), CACHE_LINE)
         return offsets
 
     def _lay_out_accumulators(self) -> dict[Node, Accumulator]:
@@ -227,9 +213,9 @@ class Schedule:
         for node in self.sweep.sums:
             height, width = node.params[1:] if node.op == "outer" else (1, node.size)
             # The width is rounded up to whole vectors, which wastes most of a narrow product.
-            transposed = node.op == "outer" and 3 * width * round_up(
-                height, self.lanes
-            ) < 2 * height * round_up(width, self.lanes)
+            transposed = node.op == "outer" and 3 * width * round_up(height, self.lanes) < 2 * height * round_up(
+                width, self.lanes
+            )
             height, width = (width, height) if transposed else (height, width)
             pitch = 4 * round_up(width, self.lanes)
             accumulators[node] = Accumulator(self.accumulator_bytes, height, width, pitch, transposed)
@@ -251,8 +237,6 @@ def _places_in(joined: Node) -> Iterator[tuple[Node, Layout]]:
     total, offset = joined.size // joined.params, 0
     for part in joined.args:
         width = part.size // joined.params
-        strides = tuple(
-            stride // width * total if stride >= width else stride for stride in dense_strides(part.shape)
-        )
+        strides = tuple(stride // width * total if stride >= width else stride for stride in dense_strides(part.shape))
         yield part, Layout(part.shape, strides, offset)
         offset += width

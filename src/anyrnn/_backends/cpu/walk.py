@@ -1,6 +1,6 @@
 """Emits the walk of one worker over its rows and steps, which is the same for every cell.
 
-A worker has a run of the rows, which are sorted by falling count of steps. It takes them in *tiles*, a tile
+In each phase a worker has a run of rows, sorted by falling count of steps. It takes them in *tiles*, a tile
 in *blocks*, and a block step by step. The k-th step of a tile is the k-th step that each row really takes,
 whenever that is, so its rows are the tile's first few.
 
@@ -20,7 +20,7 @@ _FLAG_BITS = 2
 
 
 class Token(NamedTuple):
-    index: Value  # within the block
+    number: Value  # within the block
     place: Value  # within the step, and so within the tile
     row: Value  # within the batch
     record: Value
@@ -40,9 +40,10 @@ class Walk:
     @contextmanager
     def blocks(self) -> Iterator[None]:
         """Loops over the blocks that this launch has time for. The methods below are for the current one."""
-        code, job, worker = self._code, self._job, self._frame.worker
-        progress = self._frame.scratch("progress")
-        first_row, end_row = (job.pointer("row_bounds")[worker + side] for side in (0, 1))
+        code, job = self._code, self._job
+        run = job.number("phase") * job.number("workers") + self._frame.worker
+        progress = self._frame.scratch("progress") + job.number("phase") * (8 * len(PROGRESS))
+        first_row, end_row = (job.pointer("run_bounds")[run + side] for side in (0, 1))
         tiles = (end_row - first_row + job.number("tile_rows") - 1) // job.number("tile_rows")
         tile_rows = (end_row - first_row + tiles - 1) // tiles.at_least(1)
         with code.loop(job.number("blocks_per_launch")), code.when(progress[0] < tiles):
@@ -50,14 +51,10 @@ class Walk:
             self._tile = first_row + (tiles - 1 - tiles_done if self._backward else tiles_done) * tile_rows
             self._tile_rows = (end_row - self._tile).at_most(tile_rows)
             self._counts = job.pointer("counts") + self._tile * 8
-            self._rows = job.pointer("order") + self._tile * 8
+            self._rows = job.pointer("rows") + self._tile * 8
             self._fill_block()
             bounds = job.pointer("token_bounds")
-            start = (
-                bounds[worker + 1] - tokens_done - self.tokens
-                if self._backward
-                else bounds[worker] + tokens_done
-            )
+            start = bounds[run + 1] - tokens_done - self.tokens if self._backward else bounds[run] + tokens_done
             self._frame.block_start.value = start
             self._records = (
                 job.pointer("records") + start * 8 if self._recorded else self._frame.scratch("block_records")
@@ -110,18 +107,26 @@ class Walk:
         with self._code.loop(self._tile_rows) as place:
             yield place, self._rows[place]
 
+    def resumes(self, place: Value) -> Value:
+        """The row has begun in the other phase."""
+        return self._job.pointer("steps_after" if self._backward else "steps_before")[self._tile + place].ne(0)
+
     def end_record(self, place: Value) -> Value:
         """Forward may ask once for each row, when the tile closes."""
         if self._backward:
             return self._job.pointer("end_records")[self._tile + place]
-        record = self._advance(place)
+        record = self._code.variable(0)
+        with self._code.when(self._job.pointer("steps_after")[self._tile + place].eq(0)):
+            record.value = self._advance(place)
         if self._recorded:
-            self._job.pointer("end_records")[self._tile + place] = record
-        return record
+            self._job.pointer("end_records")[self._tile + place] = record.value
+        return record.value
 
     def _write_records(self) -> None:
         with self._code.when(self.opens_tile), self.rows() as (place, _):
             self._frame.scratch("cursors")[place] = 0
+            with self._code.loop(self._job.pointer("steps_before")[self._tile + place]):
+                self._advance(place)
         with self.steps() as (first, size), self._code.loop(size) as place:
             self._records[first + place] = self._advance(place)
 
@@ -137,9 +142,7 @@ class Walk:
             cursors[place] = cursor + 1
             time.value = job.number("reverse").ne(0).choose(length - 1 - cursor, cursor)
             only_while(job.number("marks").ne(0))
-            mark = (
-                (job.pointer("marks") + (time.value * job.number("rows") + row)).load(I8).convert("zext", I64)
-            )
+            mark = (job.pointer("marks") + (time.value * job.number("batch") + row)).load(I8).convert("zext", I64)
             # A start brings a new state, which earlier detaches have no hold on; a later one cuts it too.
             flags.value = (mark & START).ne(0).choose(START, flags.value | mark & DETACH)
             only_while((mark & SKIP).ne(0))

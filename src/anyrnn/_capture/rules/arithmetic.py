@@ -23,9 +23,7 @@ def _comparison(op: str) -> Rule:
             return operand
         return torch.empty((1,) * len(operand.shape), dtype=operand.dtype, device="meta")
 
-    return lambda out, left, right: pointwise(
-        op, left, right, dtype=torch.result_type(example(left), example(right))
-    )
+    return lambda out, left, right: pointwise(op, left, right, dtype=torch.result_type(example(left), example(right)))
 
 
 def _logical(op: str) -> Rule:
@@ -182,14 +180,7 @@ def mish_backward(out: Result, grad: Traced, x: Traced) -> Traced:
 
 @rule("_native_batch_norm_legit_no_training")
 def frozen_batch_norm(
-    out: Result,
-    x: Traced,
-    weight: Traced | None,
-    bias: Traced | None,
-    mean: Traced,
-    var: Traced,
-    _: float,
-    eps: float,
+    out: Result, x: Traced, weight: Traced | None, bias: Traced | None, mean: Traced, var: Traced, _: float, eps: float
 ) -> list[Traced]:
     channels = (x.shape[x.feature_axis(1)],) + (1,) * (len(x.shape) - 2)
     scale = rsqrt(out, var + eps)
@@ -204,9 +195,7 @@ def mm(out: Result, left: Traced, right: Traced) -> Traced:
 
 
 @rule("addmm")
-def addmm(
-    out: Result, bias: Traced, left: Traced, right: Traced, beta: float = 1, alpha: float = 1
-) -> Traced:
+def addmm(out: Result, bias: Traced, left: Traced, right: Traced, beta: float = 1, alpha: float = 1) -> Traced:
     product = left.mm(right) * alpha
     return product + bias * beta if beta else product
 

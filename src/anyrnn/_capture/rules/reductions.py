@@ -39,16 +39,12 @@ def mean(out: Result, x: Traced, dims: Dims = None, *_: Any, **__: Any) -> Trace
 
 
 @rule("var_mean")
-def var_mean(
-    out: Result, x: Traced, dims: Dims = None, *, correction: float | None = None, **_: Any
-) -> list[Traced]:
+def var_mean(out: Result, x: Traced, dims: Dims = None, *, correction: float | None = None, **_: Any) -> list[Traced]:
     dims = _dims(x, dims)
     count = _count(x, dims)
     centre = x.reduce("sum", dims) / count
     deviation = x - centre
-    variance = (deviation * deviation).reduce("sum", dims) / max(
-        count - (1 if correction is None else correction), 0
-    )
+    variance = (deviation * deviation).reduce("sum", dims) / max(count - (1 if correction is None else correction), 0)
     return [variance.reshape(out.shape), centre.reshape(out.shape)]
 
 
@@ -66,11 +62,7 @@ def _first_position(op: str) -> Rule:
         extreme = x.reduce(op, _dims(x, dim))
         assert dim is not None
         found = pointwise("bitwise_or", pointwise("eq", x, extreme), pointwise("ne", x, x))
-        return (
-            pointwise("where", found, _positions(x, dim), x.shape[dim])
-            .reduce("amin", [dim])
-            .reshape(out.shape)
-        )
+        return pointwise("where", found, _positions(x, dim), x.shape[dim]).reduce("amin", [dim]).reshape(out.shape)
 
     return lower
 
