@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import anyrnn
 
+GAIN = torch.ones(5)
+
 compiled = pytest.mark.parametrize("backend", ["fused", "staged"])
 quietly = pytest.mark.filterwarnings("ignore:anyrnn")
 
@@ -49,6 +51,26 @@ def test_second_derivatives_are_of_the_cell_as_it_was():
         return all_grads(slope.square().sum(), cell, x)
 
     same_as_reference(penalty, "fused", Elman(7, 5, nn.LeakyReLU()))
+
+
+def test_second_derivatives_through_a_closure_over_the_cell():
+    def penalty(run, cell, x):
+        (slope,) = torch.autograd.grad(run(x).sum(), x, create_graph=True)
+        return all_grads(slope.square().sum(), cell, x)
+
+    cell = Elman(7, 5)
+    cell.shape = lambda z: z * cell.from_h.bias
+    same_as_reference(penalty, "fused", cell)
+
+
+@pytest.mark.parametrize("changed", [3.0, torch.full([5], 3.0)])
+def test_second_derivatives_refuse_a_changed_global(changed, monkeypatch):
+    x = torch.randn(4, 2, 3, requires_grad=True)
+    y, _ = anyrnn.scan(Elman(shape=lambda z: z * GAIN), x, backend="fused")
+    torch.autograd.grad(y.sum(), x, create_graph=True)
+    monkeypatch.setitem(globals(), "GAIN", changed)
+    with pytest.raises(RuntimeError, match="has changed since scan was called"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
 def test_second_derivatives_with_a_learned_start_and_a_chain_of_calls():

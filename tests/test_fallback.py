@@ -17,6 +17,7 @@ import anyrnn
 X = torch.linspace(-2, 2, 60).view(5, 4, 3).sin()
 LOG = []
 CALLS = 0
+GAIN = torch.linspace(1, 2, 5, requires_grad=True)
 
 
 class Centred(torch.autograd.Function):
@@ -219,12 +220,24 @@ def test_a_hook_runs_at_every_step_while_it_is_there(register):
     compare(cell, X)
 
 
-def test_a_closures_tensor_gets_its_gradient():
-    gain = torch.randn(5, requires_grad=True)
-    for shape in (lambda z: z * gain, lambda z: z * Clipped.apply(gain)):
+def test_a_global_tensor_gets_its_gradient():
+    for shape in (lambda z: z * GAIN, lambda z: z * Clipped.apply(GAIN)):
         cell = Elman(shape=shape)
         with pytest.warns(UserWarning, match="outside the cell"):
             y, _ = anyrnn.scan(cell, X)
+        assert_close(*(torch.autograd.grad(out.sum(), GAIN)[0] for out in (y, plain_loop(cell, X))))
+
+
+def test_a_closures_tensor_gets_its_gradient():
+    gain = torch.randn(5, requires_grad=True)
+
+    class Closing(Elman):
+        def forward(self, x, h):
+            return super().forward(x, h) * gain
+
+    for cell, backend in ((Elman(shape=lambda z: z * gain), "fused"), (Closing(), "reference")):
+        assert anyrnn.explain(cell, X).backend == backend
+        y, _ = anyrnn.scan(cell, X, backend=backend)
         assert_close(*(torch.autograd.grad(out.sum(), gain)[0] for out in (y, plain_loop(cell, X))))
 
 

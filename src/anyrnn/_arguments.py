@@ -143,9 +143,8 @@ def _read_rows(tree: Any, name: str, rows: int, device: torch.device) -> tuple[l
                 f"but is {describe(leaf)}; check batch_first, and give it one entry for each row"
             )
         if leaf.device != device:
-            raise ValueError(
-                f"{_tree.paths(structure, name)[position]} is on {leaf.device}, but x is on {device}; move one with .to()"
-            )
+            path = _tree.paths(structure, name)[position]
+            raise ValueError(f"{path} is on {leaf.device}, but x is on {device}; move one with .to()")
     return leaves, structure
 
 

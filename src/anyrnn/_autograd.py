@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
 from anyrnn._capture.capture import Capture
@@ -16,6 +16,7 @@ from anyrnn._reference import run_reference
 
 @dataclass(slots=True)
 class _Call:
+    cell: nn.Module
     capture: Capture
     runner: Runner  # held for backward, along with its machine code
     grid: Grid
@@ -32,8 +33,10 @@ class _Call:
         return self.runner.forward(self.grid, by_position, operands)
 
 
-def run_compiled(capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, grid: Grid) -> Stepped:
-    call = _Call(capture, runner, grid)
+def run_compiled(
+    cell: nn.Module, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, grid: Grid
+) -> Stepped:
+    call = _Call(cell, capture, runner, grid)
     tensors = [weights[position] for position in capture.weights_read]
     tensors += operands.inputs + operands.state + operands.initial
     if capture.signature.differentiable:
@@ -113,5 +116,7 @@ def _through_reference(
         # A view for each, or a tensor that is given twice, or that another is computed from, would count twice.
         sources = [tensor.view_as(tensor) if need else tensor.detach() for tensor, need in zip(tensors, needed)]
         weights, operands = call.split(sources)
-        stepped = run_reference(call.capture.revive(weights), call.capture.signature.form, operands, call.grid)
+        stepped = run_reference(
+            call.capture.revive(call.cell, weights), call.capture.signature.form, operands, call.grid
+        )
         return gradients(stepped.outputs + stepped.state, upstream, sources, create_graph)

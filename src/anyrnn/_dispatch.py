@@ -53,7 +53,7 @@ def run(call: Call, backend: str) -> Stepped:
 
 def _follow(route: Route, call: Call) -> Stepped:
     if route.capture and route.runner:
-        return run_compiled(route.capture, route.runner, call.recognised.weights, call.operands, call.grid)
+        return run_compiled(call.cell, route.capture, route.runner, call.recognised.weights, call.operands, call.grid)
     return run_reference(call.cell, call.form, call.operands, call.grid)
 
 

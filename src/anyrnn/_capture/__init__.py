@@ -1,1 +1,1 @@
-"""From a cell to its IR. Every private torch API that the package uses is in this folder."""
+"""From a cell to its IR. This folder is the only importer of torch's private modules."""

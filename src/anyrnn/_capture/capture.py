@@ -37,16 +37,24 @@ class Capture:
     placeholders: list[Tensor | None]
     runners: dict[str, Any] = field(default_factory=dict)  # what backends have made of the program
 
-    def revive(self, weights: list[Tensor]) -> nn.Module:
-        """The cell as it was at the call, whatever has been done to it since, given the tensors that it read."""
-        by_id = {id(self.placeholders[position]): weight for position, weight in zip(self.weights_read, weights)}
-        cell = replicate(self.template, lambda placeholder: by_id.get(id(placeholder), placeholder))
-        if isinstance(changed := self.guard(cell), str):
+    def revive(self, cell: nn.Module, weights: list[Tensor]) -> nn.Module:
+        """A copy of the cell as it was at the call, whatever has been done to it since, given the tensors it read."""
+        found = self.guard(cell)
+        model, held = (self.template, self.placeholders) if isinstance(found, str) else (cell, found)
+        unplaced = {id(held[position]): weight for position, weight in zip(self.weights_read, weights)}
+        revived = replicate(model, lambda tensor: unplaced.pop(id(tensor), tensor))
+        # What the copy does not own, such as a global, cannot be put back.
+        found = self.guard(revived) if isinstance(found, str) else found
+        if isinstance(found, str) or not all(
+            torch.equal(found[position], weight)
+            for position, weight in zip(self.weights_read, weights)
+            if id(held[position]) in unplaced
+        ):
             raise RuntimeError(
-                f"{changed or 'a global'} has changed since scan was called, so the cell cannot be run again for a "
-                "higher derivative; change it after backward, or make it an attribute of the cell"
+                "a global that the cell reads has changed since scan was called, so the cell cannot be run again "
+                "for a higher derivative; change it after backward, or make it an attribute of the cell"
             )
-        return cell
+        return revived
 
 
 def capture(cell: nn.Module, weights: dict[str, Tensor], guard: Guard, signature: Signature, rows: int) -> Capture:

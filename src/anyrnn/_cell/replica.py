@@ -1,5 +1,6 @@
 """A structural copy of a cell that holds other tensors, so that trial runs never touch the user's object."""
 
+import contextlib
 import copy
 import functools
 import types
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 
 def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Copies modules and the containers they hold, calling `swap` once for each tensor. The rest is shared."""
+    """Copies modules, and the containers and closures in them, calling `swap` once for each tensor. The rest is shared."""
     copies: dict[int, Any] = {}
 
     def visit(value: Any) -> Any:
@@ -43,6 +44,16 @@ def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
             return value._make(map(visit, value))
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, visit(value.__self__))
+        if isinstance(value, types.FunctionType) and value.__closure__:
+            cells = tuple(types.CellType() for _ in value.__closure__)
+            function = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+            copies[id(value)] = function
+            function.__kwdefaults__ = value.__kwdefaults__
+            vars(function).update(vars(value))
+            for new_cell, old_cell in zip(cells, value.__closure__):
+                with contextlib.suppress(ValueError):  # it is empty
+                    new_cell.cell_contents = visit(old_cell.cell_contents)
+            return function
         if type(value) is functools.partial:
             return functools.partial(visit(value.func), *visit(value.args), **visit(value.keywords))
         return value

@@ -20,7 +20,7 @@ _MISSING = object()
 @dataclass
 class Trial:
     cell: nn.Module  # the replica
-    swapped: set[int]  # ids of the tensors that it holds copies of; a closure's or a global is not among them
+    swapped: set[int]  # ids of the tensors that it holds copies of; a global is not among them
     effect: str | None = None  # once the trial has ended: a side effect that the cell had
 
 

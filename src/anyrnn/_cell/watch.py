@@ -67,6 +67,7 @@ class Watch:
             self._visit("cell", cell, "")
         except (_TooMuch, RecursionError):
             self.obstacle = f"its code can reach more than {MAX_CHECKS} Python values, too many to guard"
+            self._lines.append(f"if id(cell) != {id(cell)}: return ''")  # a partial guard vouches for no other cell
 
     def guard(self) -> Guard:
         """A function that gives a cell's tensors, in the order of `self.tensors`, or the name of what differs."""
@@ -184,8 +185,7 @@ class Watch:
                     skipped = is_module and (library or name in _CALLED_ON_CREATION)
                     wanted = isinstance(member, types.FunctionType) and not skipped
                 else:
-                    wanted = name in self._names or isinstance(member, property)
-                    wanted |= self._any_attribute and not library and not callable(member)
+                    wanted = name in self._names or (self._any_attribute and not library)
                 if wanted:
                     self._visit(f"{namespace}[{name!r}]", member, f"{base.__name__}.{name}")
 

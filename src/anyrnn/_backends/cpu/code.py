@@ -28,54 +28,83 @@ def _suffix(of: Type) -> str:
     return "p0" if of == POINTER else str(of.intrinsic_name)
 
 
-def _arithmetic(for_integers: str, for_floats: str = "", swapped: bool = False) -> Callable[["Value", Any], "Value"]:
-    def operator(self: "Value", other: Any) -> "Value":
-        if self.type == POINTER:  # pointers move in bytes
-            offset = self.code.value(other).raw
-            return Value(self.code, self.code.builder.gep(self.raw, [offset], source_etype=I8))
-        operands = (self.raw, self.like(other).raw)
-        emit = getattr(self.code.builder, for_floats if self.is_float else for_integers)
-        return Value(self.code, emit(*(operands[::-1] if swapped else operands)))
-
-    return operator
-
-
-def _comparison(sign: str) -> Callable[["Value", Any], "Value"]:
-    def operator(self: "Value", other: Any) -> "Value":
-        builder = self.code.builder
-        for_floats = builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered
-        compare = for_floats if self.is_float else builder.icmp_signed
-        return Value(self.code, compare(sign, self.raw, self.like(other).raw))
-
-    return operator
-
-
 class Value:
     """A number, pointer or vector in a kernel. Arithmetic is IEEE's: nothing is fused or reordered unasked."""
 
     def __init__(self, code: "Code", raw: Any) -> None:
         self.code, self.raw, self.type = code, raw, raw.type
 
-    __add__ = _arithmetic("add", "fadd")
-    __radd__ = _arithmetic("add", "fadd", swapped=True)
-    __sub__ = _arithmetic("sub", "fsub")
-    __rsub__ = _arithmetic("sub", "fsub", swapped=True)
-    __mul__ = _arithmetic("mul", "fmul")
-    __rmul__ = _arithmetic("mul", "fmul", swapped=True)
-    __truediv__ = _arithmetic("", "fdiv")
-    __rtruediv__ = _arithmetic("", "fdiv", swapped=True)
-    __floordiv__ = _arithmetic("sdiv")
-    __and__ = _arithmetic("and_")
-    __or__ = _arithmetic("or_")
-    __xor__ = _arithmetic("xor")
-    __lshift__ = _arithmetic("shl")
-    __rshift__ = _arithmetic("ashr")
-    __lt__ = _comparison("<")
-    __le__ = _comparison("<=")
-    __gt__ = _comparison(">")
-    __ge__ = _comparison(">=")
-    eq = _comparison("==")
-    ne = _comparison("!=")
+    def _apply(self, for_integers: str, for_floats: str, other: Any) -> "Value":
+        emit = getattr(self.code.builder, for_floats if self.is_float else for_integers)
+        return Value(self.code, emit(self.raw, self.like(other).raw))
+
+    def _compare(self, sign: str, other: Any) -> "Value":
+        builder = self.code.builder
+        for_floats = builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered
+        compare = for_floats if self.is_float else builder.icmp_signed
+        return Value(self.code, compare(sign, self.raw, self.like(other).raw))
+
+    def __add__(self, other: Any) -> "Value":
+        if self.type == POINTER:  # pointers move in bytes
+            return Value(self.code, self.code.builder.gep(self.raw, [self.code.value(other).raw], source_etype=I8))
+        return self._apply("add", "fadd", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self._apply("sub", "fsub", other)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self._apply("mul", "fmul", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self._apply("", "fdiv", other)
+
+    def __floordiv__(self, other: Any) -> "Value":
+        return self._apply("sdiv", "", other)
+
+    def __and__(self, other: Any) -> "Value":
+        return self._apply("and_", "", other)
+
+    def __or__(self, other: Any) -> "Value":
+        return self._apply("or_", "", other)
+
+    def __xor__(self, other: Any) -> "Value":
+        return self._apply("xor", "", other)
+
+    def __lshift__(self, other: Any) -> "Value":
+        return self._apply("shl", "", other)
+
+    def __rshift__(self, other: Any) -> "Value":
+        return self._apply("ashr", "", other)
+
+    def __radd__(self, other: Any) -> "Value":
+        return self.like(other) + self
+
+    def __rsub__(self, other: Any) -> "Value":
+        return self.like(other) - self
+
+    def __rmul__(self, other: Any) -> "Value":
+        return self.like(other) * self
+
+    def __rtruediv__(self, other: Any) -> "Value":
+        return self.like(other) / self
+
+    def __lt__(self, other: Any) -> "Value":
+        return self._compare("<", other)
+
+    def __le__(self, other: Any) -> "Value":
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return self._compare(">", other)
+
+    def __ge__(self, other: Any) -> "Value":
+        return self._compare(">=", other)
+
+    def eq(self, other: Any) -> "Value":
+        return self._compare("==", other)
+
+    def ne(self, other: Any) -> "Value":
+        return self._compare("!=", other)
 
     def __neg__(self) -> "Value":
         return Value(self.code, self.code.builder.fneg(self.raw)) if self.is_float else 0 - self

@@ -1,0 +1,63 @@
+"""The package's shape, the examples in its docs, and its benchmarks."""
+
+import ast
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import speed
+
+import anyrnn
+
+ROOT = Path(__file__).parent.parent
+PACKAGE = ROOT / "src" / "anyrnn"
+# A part imports only from those before it.
+LAYERS = [
+    *("_errors", "_tree", "_layout", "_cell", "_reference", "_compiler", "_capture", "_backends", "_autograd"),
+    *("_arguments", "_dispatch", "_scan", "_inspect", "_demo", "__main__", "__init__"),
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        relative = path.relative_to(PACKAGE)
+        layer = LAYERS.index(relative.parts[0].removesuffix(".py"))
+        for name in imports(path):
+            package, part = [*name.split("."), ""][:2]
+            assert package != "anyrnn" or part not in LAYERS[layer + 1 :], f"{relative} imports {name}"
+            assert package != "llvmlite" or relative.parts[:2] == ("_backends", "cpu"), f"{relative} imports {name}"
+            assert package != "torch" or "._" not in name or relative.parts[0] == "_capture", (
+                f"{relative} imports {name}"
+            )
+
+
+def test_only_the_contracts_names_are_public():
+    assert [name for name in dir(anyrnn) if not name.startswith("_")] == ["NotFusable", "check", "explain", "scan"]
+
+
+@pytest.mark.parametrize("name", ["_scan", "_inspect.check", "_inspect.explain"])
+def test_docstring_examples(name):
+    failed, attempted = doctest.testmod(importlib.import_module(f"anyrnn.{name}"))
+    assert attempted > 0 == failed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/scan.md"])
+def test_examples_in_the_docs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": __name__})
+
+
+def test_the_speed_benchmark_agrees_with_its_peers(capsys):
+    speed.main(["--shapes", "12,3,19", "--seconds", "0", "--skip", "JAX", "compiled cell"])
+    assert capsys.readouterr().out.count("geometric mean") == 5
