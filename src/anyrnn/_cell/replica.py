@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 
 def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Copies modules, and the containers and closures in them, calling `swap` once for each tensor. The rest is shared."""
+    """Copies modules with their containers and closures, calling `swap` once for each tensor. The rest is shared."""
     copies: dict[int, Any] = {}
 
     def visit(value: Any) -> Any:

@@ -43,7 +43,7 @@ class Sampler:
 
     def weight(self, tensor: Tensor) -> Tensor:
         """A copy with no zeros, because a weight that starts at zero would hide whatever it multiplies."""
-        copy = tensor.detach().clone()
+        copy = tensor.clone()
         if copy.is_floating_point() and copy.layout is torch.strided:
-            copy = torch.where(copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy), copy)
-        return copy.requires_grad_() if tensor.requires_grad and tensor.is_leaf else copy
+            copy = torch.where(copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy.device, copy.dtype), copy)
+        return copy

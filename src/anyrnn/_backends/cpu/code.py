@@ -134,11 +134,11 @@ class Value:
         model = next((side for side in (if_true, if_false) if isinstance(side, Value)), self.code.value(0))
         return Value(self.code, self.code.builder.select(self.raw, model.like(if_true).raw, model.like(if_false).raw))
 
-    def at_most(self, bound: Any) -> "Value":
+    def at_most(self, bound: "Value | float") -> "Value":
         """NaN stays NaN, here and in `at_least`."""
         return (self > bound).choose(bound, self)
 
-    def at_least(self, bound: Any) -> "Value":
+    def at_least(self, bound: "Value | float") -> "Value":
         return (self < bound).choose(bound, self)
 
     def convert(self, how: str, element: Type) -> "Value":
@@ -180,7 +180,7 @@ class Value:
     def store(self, value: Any) -> None:
         self.code.builder.store(self.code.value(value).raw, self.raw, align=1)
 
-    def __getitem__(self, index: Any) -> "Value":
+    def __getitem__(self, index: "Value | int") -> "Value":
         """An entry of an array of int64."""
         return (self + index * 8).load()
 
@@ -193,14 +193,14 @@ class Variable:
         initial = code.value(initial)
         self._code, self._type = code, initial.type
         self._slot = code.reserve(initial.type)
-        self.value = initial
+        self.value = code.value(initial)
 
     @property
     def value(self) -> Value:
         return Value(self._code, self._code.builder.load(self._slot, typ=self._type))
 
     @value.setter
-    def value(self, new: Any) -> None:
+    def value(self, new: Value) -> None:
         self._code.builder.store(self._code.value(new, self._type).raw, self._slot)
 
 
