@@ -18,11 +18,15 @@ class Ratio:
         return f"{self.median:.2f}x ({self.low:.2f}-{self.high:.2f})"
 
 
-def require_same(name, found, expected):
-    for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        error = float((ours - theirs).detach().norm() / theirs.detach().norm().clamp(min=1e-20))
-        if not error < 1e-3:
-            raise SystemExit(f"{name} differs from anyrnn in result {position}, by {error:.1e} relative")
+def worst_error(found, exact):
+    pairs = zip(found, exact, strict=True)
+    return max(float(((a - b).norm() / b.norm().clamp(min=1e-20)).detach().nan_to_num(math.inf)) for a, b in pairs)
+
+
+def require_same(name, found, exact, rounding):
+    """`rounding` is the error of a plain float32 loop, which a chaotic cell makes far larger than 1e-5."""
+    if (error := worst_error(found, exact)) > max(1e-5, 10 * rounding):
+        raise SystemExit(f"{name} differs from the float64 loop by {error:.1e} relative")
 
 
 def take_turns(contenders, seconds, least_rounds=7):

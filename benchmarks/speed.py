@@ -6,7 +6,7 @@ import statistics
 from collections import defaultdict
 
 import torch
-from measure import geometric_mean, matmul_rate, ratio, require_same, take_turns
+from measure import geometric_mean, matmul_rate, ratio, require_same, take_turns, worst_error
 from workloads import WORKLOADS
 
 SHAPES = {"S": (128, 8, 32), "M": (128, 32, 64), "L": (128, 32, 128), "XL": (128, 64, 256)}
@@ -19,17 +19,19 @@ def read_shape(text):
 
 def contenders_for(workload, case, skipped):
     contenders = {"anyrnn": case.ours}
-    expected = case.ours()
+    exact = case.reference(torch.float64)
+    rounding = worst_error(case.reference(torch.float32), exact)
+    require_same("anyrnn", case.ours(), exact, rounding)
     for name, run in case.peers.items():
         if name not in skipped:
-            require_same(name, run(), expected)
+            require_same(name, run(), exact, rounding)
             contenders[name] = run
     if "JAX" not in skipped:
         import jax_peers
 
         if workload in jax_peers.STEPS:
             contenders["JAX"] = jax_peers.contender(workload, case)
-            require_same("JAX", jax_peers.to_torch(contenders["JAX"]()), expected)
+            require_same("JAX", jax_peers.to_torch(contenders["JAX"]()), exact, rounding)
     return contenders
 
 

@@ -4,6 +4,7 @@ A contender is a function that runs forward and backward, and returns the output
 and of every weight.
 """
 
+import copy
 from dataclasses import dataclass, field
 
 import torch
@@ -22,7 +23,7 @@ class LayerNormLSTM(nn.Module):
         self.norm_c = nn.LayerNorm(hidden)
 
     def initial_state(self, n):
-        return torch.zeros(n, self.hidden_size), torch.zeros(n, self.hidden_size)
+        return tuple(self.norm_c.bias.new_zeros(n, self.hidden_size) for _ in range(2))
 
     def forward(self, x, state):
         h, c = state
@@ -49,6 +50,12 @@ class Case:
     @property
     def ours(self):
         return self.train(lambda: anyrnn.scan(self.cell, self.x, **self.options)[0], self.cell)
+
+    def reference(self, dtype):
+        """A contender's results from the plain loop."""
+        cell, x = copy.deepcopy(self.cell).to(dtype), self.x.detach().to(dtype).requires_grad_()
+        y, _ = anyrnn.scan(cell, x, backend="reference", **self.options)
+        return y, *torch.autograd.grad(y, [x, *cell.parameters()], self.upstream.to(dtype))
 
     @property
     def flop(self):

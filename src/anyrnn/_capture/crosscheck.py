@@ -24,7 +24,8 @@ DRAWS = 3
 def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, step: Step, rows: int) -> None:
     sampler = Sampler()
     copies = [
-        sampler.weight(weight.detach()).requires_grad_(needed) for weight, needed in zip(weights, signature.weights_need_grad)
+        sampler.weight(weight.detach()).requires_grad_(needed)
+        for weight, needed in zip(weights, signature.weights_need_grad)
     ]
     by_id = dict(zip(map(id, weights), copies))
     nodes = [node for node in ancestors(step.results()) if node.op != "input"]

@@ -45,5 +45,7 @@ class Sampler:
         """A copy with no zeros, because a weight that starts at zero would hide whatever it multiplies."""
         copy = tensor.clone()
         if copy.is_floating_point() and copy.layout is torch.strided:
-            copy = torch.where(copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy.device, copy.dtype), copy)
+            copy = torch.where(
+                copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy.device, copy.dtype), copy
+            )
         return copy

@@ -253,6 +253,15 @@ class Code:
             ir.Function(self.module, ir.FunctionType(returns, [raw.type for raw in raws]), name)
         return Value(self, self.builder.call(self.module.globals[name], raws))
 
+    @contextlib.contextmanager
+    def apart(self, arguments: Sequence[Value]) -> Iterator["Code"]:
+        """Calls a new function, to be written in the context. LLVM's time grows fast with the size of one."""
+        inner = Code(self.module, self.module.get_unique_name("part"), [argument.type for argument in arguments])
+        inner.function.linkage = "internal"
+        yield inner
+        inner.finish()
+        self.call(inner.function.name, VOID, *arguments)
+
     def copy(self, target: Value, source: Value, nbytes: Any) -> None:
         self.call("llvm.memcpy.p0.p0.i64", VOID, target, source, nbytes, self.value(0, BOOL))
 

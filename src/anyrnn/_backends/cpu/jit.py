@@ -61,7 +61,7 @@ def load(module: Any, target: Target) -> MachineCode:
             if (object_code := cache.read(key)) is None:
                 object_code = compile_object(text, target)
                 cache.write(key, object_code)
-            defined = [function.name for function in module.functions if not function.is_declaration]
+            defined = [function.name for function in module.functions if function.blocks and not function.linkage]
             code = _loaded[key] = MachineCode(object_code, target, defined)
         return code
 
@@ -71,11 +71,13 @@ def compile_object(text: str, target: Target) -> bytes:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        # Kernels are written as vectors already.
-        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-        passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
+        # Kernels are written as vectors already; LLVM's full pipeline would only take longer.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
         return bytes(machine.emit_object(module))
 
 

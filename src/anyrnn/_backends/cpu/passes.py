@@ -84,7 +84,7 @@ def _vector_loop(code: Code, size: int, lanes: int) -> Iterator[tuple[Value, Val
 
 
 def _emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> None:
-    code, schedule = frame.code, frame.schedule
+    schedule = frame.schedule
     loads = {}
     for node in reads(item):
         if node.op != "const" and node.kind is Kind.SHARED:
@@ -94,8 +94,29 @@ def _emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> No
             buffer = schedule.buffers[schedule.base(node)]
             loads[node] = _Access(frame.entry(buffer, first), buffer.pitch, schedule.layout(node), node.dtype)
     stores = [_Access(frame.entry(to, first), to.pitch, layout, value.dtype) for value, to, layout in item.stores]
-    reduced = {node: frame.address(node, first) for node in item.nodes if node.op in REDUCTIONS}
+    reduced = {
+        node: _Access(*frame.address(node, first), Layout.dense((*node.shape, 1)), node.dtype)
+        for node in item.nodes
+        if node.op in REDUCTIONS
+    }
+    with frame.code.apart([count, *(access.start for access in [*loads.values(), *stores, *reduced.values()])]) as code:
+        count, *starts = code.parameters
+        inside = iter(starts)
+        loads = {node: access._replace(start=next(inside)) for node, access in loads.items()}
+        stores = [access._replace(start=next(inside)) for access in stores]
+        reduced = {node: access._replace(start=next(inside)) for node, access in reduced.items()}
+        _emit_loops(item, count, loads, stores, reduced, schedule.lanes)
 
+
+def _emit_loops(
+    item: Pass,
+    count: Value,
+    loads: dict[Node, _Access],
+    stores: list[_Access],
+    reduced: dict[Node, _Access],
+    register: int,
+) -> None:
+    code = count.code
     shape = item.shape
     if not shape or (not reduced and all(access.layout.is_dense for access in [*loads.values(), *stores])):
         shape = (math.prod(shape),)
@@ -103,7 +124,7 @@ def _emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> No
             node: access._replace(layout=Layout.dense(shape, access.layout.offset)) for node, access in loads.items()
         }
         stores = [access._replace(layout=Layout.dense(shape, access.layout.offset)) for access in stores]
-    lanes = _loop_lanes(shape[-1], schedule.lanes, INTERLEAVE)
+    lanes = _loop_lanes(shape[-1], register, INTERLEAVE)
 
     def constant(value: float, dtype: torch.dtype) -> Value:
         return code.value(value, vector(pointwise.register_type(dtype), lanes))
@@ -132,10 +153,8 @@ def _emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> No
                     values[node] = pointwise.apply(node.op, node.args[-1].dtype, *args)
             for store, access in zip(item.stores, stores):
                 access.store(token, index, value_of(store.value))
-        for node, (start, pitch) in reduced.items():
-            strides = Layout.dense(node.shape).strides
-            offset = sum((i * (stride * node.dtype.itemsize) for i, stride in zip(outer, strides)), token * pitch)
-            (start + offset).store(pointwise.to_memory(_across_lanes(node, partial[node].value)))
+        for node, access in reduced.items():
+            access.store(token, outer, _across_lanes(node, partial[node].value))
 
 
 def _neutral(reduction: Node) -> float:
