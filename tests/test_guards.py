@@ -1,8 +1,16 @@
 """A trace is used again only while the cell would compute the same."""
 
+import array
+import collections
+import configparser
+import contextvars
 import copy
+import ctypes
 import dataclasses
+import enum
 import gc
+import itertools
+import os
 import pickle
 import types
 import weakref
@@ -109,6 +117,54 @@ def test_a_closure_is_watched():
     results.append(fused_equals_loop(cell))
     shift.add_(1)
     assert len({float(y.sum()) for y in [*results, fused_equals_loop(cell)]}) == 3
+
+
+def holders():
+    """Each is a way to hold a number, as the holder, how to read it, and how to change it."""
+    table, parent, variable = {"gain": 1.0}, Config(), contextvars.ContextVar("gain", default=1.0)
+    owner, mode = nn.Module(), enum.Enum("Mode", "FAST").FAST
+    owner.gain = mode.gain = 1.0
+    parser = configparser.ConfigParser(defaults={"gain": "1"})
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    return {
+        "UserDict": (collections.UserDict(table), lambda held: held["gain"], lambda held: held.update(gain=2.0)),
+        "mapping proxy": (types.MappingProxyType(table), lambda held: held["gain"], lambda _: table.update(gain=2.0)),
+        "configparser": (
+            parser,
+            lambda held: held.getfloat("DEFAULT", "gain"),
+            lambda held: held.set("DEFAULT", "gain", "2"),
+        ),
+        "array": (array.array("d", [1]), lambda held: held[0], lambda held: held.insert(0, 2)),
+        "ctypes": (ctypes.c_double(1), lambda held: held.value, lambda held: setattr(held, "value", 2)),
+        "context variable": (variable, lambda held: held.get(), lambda held: held.set(2.0)),
+        "weak reference": (weakref.ref(owner), lambda held: held().gain, lambda _: setattr(owner, "gain", 2.0)),
+        "weak proxy": (weakref.proxy(owner), lambda held: held.gain, lambda _: setattr(owner, "gain", 2.0)),
+        "slots": (parent, lambda held: held.gain, lambda held: setattr(held, "gain", 2.0)),
+        "enum": (mode, lambda held: held.gain, lambda held: setattr(held, "gain", 2.0)),
+        "scheduler": (schedule, lambda held: held.get_last_lr()[0], lambda held: (optimizer.step(), held.step())),
+        "environment": (None, lambda _: float(os.getenv("TEST_GAIN", "1")), lambda _: os.environ.update(TEST_GAIN="2")),
+    }
+
+
+@pytest.mark.parametrize("name", holders())
+def test_a_number_is_watched_wherever_it_is_held(name, monkeypatch):
+    monkeypatch.setenv("TEST_GAIN", "1")
+    held, read, change = holders()[name]
+    cell = Elman(shape=lambda z: z * read(held))
+    before = fused_equals_loop(cell)
+    change(held)
+    assert not torch.allclose(fused_equals_loop(cell), before, atol=1e-3)
+
+
+def test_what_cannot_be_watched_is_not_fused():
+    numbers = itertools.repeat(1.0)
+    assert "no guard can look into" in anyrnn.explain(Elman(shape=lambda z: z * next(numbers)), X).reason
+    gain = torch.ones(5)
+    cell = Elman(shape=lambda z: z * getattr(gain, "multiplier", 1.0))
+    fused_equals_loop(cell)
+    gain.multiplier = 2.0
+    assert "attribute of a tensor" in anyrnn.explain(cell, X).reason
 
 
 def test_weights_that_are_untied_or_thawed():

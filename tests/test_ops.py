@@ -81,6 +81,9 @@ EXPRESSIONS = {
     "rounding": lambda z: (
         z + (z.floor() + z.ceil() - z.round() - z.trunc() + z.sign()) * 0.1 + z.frac() * 0.1 + z % 0.7 - z.fmod(0.9)
     ),
+    "quotients": lambda z: z + (z // 0.3).detach() * 0.1 + torch.div(z, -0.7, rounding_mode="trunc") * 0.1,
+    "signs": lambda z: torch.copysign(z.cos(), z) + z.signbit() - torch.hypot(z, z.cos()) + torch.fmax(z, z.cos()),
+    "dot products": lambda z: z * column(torch.einsum("bi,bi->b", z, z.cos())) / 9,
     "straight through": lambda z: z + (z.round() - z).detach(),
     "clamps": lambda z: (
         z.clamp(-0.5, 0.3) + z.clamp(min=0.1) - z.clamp_max(-0.2) + z.clamp(z.sin(), z.cos() + 2) - z.clip(max=1)
@@ -174,6 +177,19 @@ def test_expression(name):
         compare(cell, x, torch.randn(5, 19), backend=backend)
 
 
+class Binarise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return weight.sign()
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad = grad.clone()
+        grad[ctx.saved_tensors[0].abs() > 0.3] = 0
+        return grad
+
+
 class Weighted(nn.Module):
     def __init__(self, step):
         super().__init__()
@@ -208,6 +224,7 @@ USES_OF_WEIGHTS = {
     ),
     "addmm": lambda m, h: torch.addmm(m.v, h, m.w, beta=0.5, alpha=2),
     "detached": lambda m, h: h @ m.w.detach() + h * (m.v + (m.v.sign() - m.v).detach()) + h * m.s.round(),
+    "binarised": lambda m, h: h @ Binarise.apply(m.w) / 4,
     "no state": lambda m, h: m.v,
 }
 

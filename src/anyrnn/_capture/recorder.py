@@ -4,7 +4,7 @@ import os
 import sys
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -29,7 +29,6 @@ _CELL = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_cell") + os.s
 
 _ROW_DTYPES = (torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _QUERIES = ("device", "layout", "size", "stride", "dim", "numel", "sym_size", "sym_stride", "sym_numel")
-_READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 # Linear in whichever one argument is a sum over rows; they turn up in the gradients of derived weights.
 _LINEAR_IN_ONE = ("mm", "mv", "bmm", "dot", "tril", "triu", "diagonal", "diag_embed", "flip")
 
@@ -107,8 +106,10 @@ class Recorder(FakeTensorMode):
             return self._literal(func, args[0])
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise NotFusable("draws random numbers")
-        if any(tag in func.tags for tag in _READS_VALUES):
+        if torch.Tag.data_dependent_output in func.tags:
             raise NotFusable("makes the step depend on the data")
+        if torch.Tag.dynamic_output_shape in func.tags:
+            raise NotFusable("has no kernel")
         if func.namespace not in ("aten", "prims") or func._schema.is_mutable or "as_strided" in name:
             raise NotFusable("has no kernel")
         traced_args, traced_kwargs = tree_map_only(Tensor, self.lookup, (args, kwargs))
@@ -165,6 +166,9 @@ class Recorder(FakeTensorMode):
         with _disable_current_modes():
             values = real.tolist()
         fake = self.fake(func, real)
+        if real.dim() == 0 and not real.is_complex():
+            self.bind(fake, self.batch.full((), cast(float, values), real.dtype))
+            return fake
         options = {"dtype": real.dtype, "device": real.device}
         self.bind(fake, self._leave_to_torch(torch.tensor, (values,), options, fake)[0])
         return fake

@@ -33,7 +33,7 @@ class Trace(NamedTuple):
 
 
 def trace(cell: nn.Module, weights: dict[str, Tensor], signature: Signature, rows: int) -> Trace:
-    recorder = Recorder(Batch(Graph(), rows))
+    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device))
     tracer = _Tracer(recorder, signature)
     stand_ins: dict[int, Tensor] = {}
     try:

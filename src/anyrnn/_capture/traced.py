@@ -26,6 +26,7 @@ _MAX_SLICES_COMBINED = 16
 class Batch:
     graph: Graph
     rows: int
+    device: torch.device
 
     def split(self, shape: Sequence[int]) -> tuple[Shape, int | None]:
         """A tensor's shape as that of one row, and its row axis."""

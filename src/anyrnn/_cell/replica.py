@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
         return copies[id(value)]
 
     def build(value: Any) -> Any:
+        if isinstance(value, weakref.ProxyTypes):  # it would pass for what it refers to
+            return value
         if isinstance(value, Tensor):
             return swap(value)
         # Mutable values are registered before they are filled, because they may lead back to themselves.
@@ -44,13 +47,13 @@ def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
             return value._make(map(visit, value))
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, visit(value.__self__))
-        if isinstance(value, types.FunctionType) and value.__closure__:
-            cells = tuple(types.CellType() for _ in value.__closure__)
-            function = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+        if isinstance(value, types.FunctionType) and (value.__closure__ or value.__defaults__):
+            cells = tuple(types.CellType() for _ in value.__closure__ or ())
+            function = types.FunctionType(value.__code__, value.__globals__, value.__name__, None, cells)
             copies[id(value)] = function
-            function.__kwdefaults__ = value.__kwdefaults__
+            function.__defaults__, function.__kwdefaults__ = visit(value.__defaults__), visit(value.__kwdefaults__)
             vars(function).update(vars(value))
-            for new_cell, old_cell in zip(cells, value.__closure__):
+            for new_cell, old_cell in zip(cells, value.__closure__ or ()):
                 with contextlib.suppress(ValueError):  # it is empty
                     new_cell.cell_contents = visit(old_cell.cell_contents)
             return function

@@ -8,17 +8,19 @@ cell and keeps none alive. A check costs about 2 microseconds for each module.
 
 import enum
 import functools
+import os
 import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from anyrnn._cell import opaque
 from anyrnn._cell.code import is_library, package_of, reads
 
 Guard = Callable[[nn.Module], list[Tensor] | str]
@@ -26,11 +28,12 @@ Guard = Callable[[nn.Module], list[Tensor] | str]
 MAX_CHECKS = 5000
 MAX_ARRAY_BYTES = 1 << 20
 
-_ATOMS = (int, float, complex, str, bytes, range, slice, frozenset, np.generic, torch.device, enum.Enum)
+_ATOMS = (int, float, complex, str, bytes, range, slice, frozenset, np.generic, torch.device)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _CALLED_BY_TORCH = {"forward", "backward", "setup_context", "training"}
+_CALLED_BY_SYNTAX = {"__call__", "__getitem__", "__getattr__", "__iter__", "__contains__", "__len__", "__float__"}
 _CALLED_ON_CREATION = {"__init__", "__new__", "__setstate__", "__init_subclass__"}
 _READS_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 
@@ -106,6 +109,8 @@ class Watch:
         if isinstance(value, _ATOMS):
             old = self._constant(value)
             self._require(f"{variable} is {old} or type({variable}) is type({old}) and {variable} == {old}")
+            if isinstance(value, float) and value == 0:  # -0.0 is equal, but not the same
+                self._require(f"str({variable}) == {str(value)!r}")
             return
         if not isinstance(value, types.MethodType):  # those are made anew on each access
             self._seen[id(value)] = variable, value
@@ -119,9 +124,19 @@ class Watch:
             self._require(f"{variable} is {self._constant(value)}")
             if value in (random, np.random) or (value is np and "random" in self._names):
                 self.generators.append(random if value is random else np.random)
+            elif value is os and self._names & {"environ", "getenv"}:
+                self._visit(f"{variable}.environ", os.environ, "os.environ")
             elif not is_library(value.__name__, self._own_packages):
                 names = sorted(self._names & vars(value).keys())
                 self._visit_globals(f"{variable}.__dict__", vars(value), names)
+        elif isinstance(value, opaque.TRUSTED):
+            self._require(f"type({variable}) is {self._constant(type(value))}")
+            if not isinstance(value, opaque.INERT):
+                self._require(f"{variable} == {self._constant(value)}")
+        elif isinstance(value, enum.Enum):
+            self._require(f"{variable} is {self._constant(value)}")
+            self._visit(f"type({variable})", type(value), name)
+            self._visit_attributes(variable, value, name)
         else:
             self._visit(f"type({variable})", type(value), name)
             self._visit_contents(variable, value, name)
@@ -136,6 +151,9 @@ class Watch:
             self.obstacle = f"its tensor {name} has no fixed shape yet"
             self._require(f"type({variable}) is {self._constant(type(tensor))}")
             return
+        for attribute in self._names & vars(tensor).keys():
+            self.obstacle = f"it may read {name}.{attribute}, an attribute of a tensor, which a trace does not carry"
+        self._require(f"len({variable}.__dict__) == {len(vars(tensor))}")
         shape, dtype, device = map(self._constant, (tensor.shape, tensor.dtype, tensor.device))
         self._require(
             f"isinstance({variable}, Tensor) and {variable}.shape == {shape} "
@@ -198,34 +216,46 @@ class Watch:
                 self.mutables.append((name, value, None))
             for index, item in enumerate(value):
                 self._visit(f"{variable}[{index}]", item, f"{name}[{index}]")
-        elif isinstance(value, dict):
+        elif isinstance(value, (dict, types.MappingProxyType)):
             self._visit_items(variable, value, name, lambda key: f"{name}[{key!r}]")
         elif isinstance(value, set):
             self.mutables.append((name, value, None))
             self._require(f"{variable} == {self._constant(frozenset(value))}")
-        elif isinstance(value, np.ndarray):
-            if value.nbytes > MAX_ARRAY_BYTES:
-                self.obstacle = f"it reads the large NumPy array {name}; register that as a buffer"
+        elif (memory := opaque.memory_of(value)) is not None:
+            if memory.nbytes > MAX_ARRAY_BYTES:
+                self.obstacle = f"it reads the large array {name}; register that as a buffer"
                 return
-            self.mutables.append((name, value, None))
-            summary = self._constant((value.shape, value.dtype, value.tobytes()))
-            self._require(f"({variable}.shape, {variable}.dtype, {variable}.tobytes()) == {summary}")
+            if isinstance(value, np.ndarray):
+                self.mutables.append((name, value, None))
+            view = self._assign(f"memoryview({variable})")
+            summary = self._constant((memory.shape, memory.format, memory.tobytes()))
+            self._require(f"({view}.shape, {view}.format, {view}.tobytes()) == {summary}")
         elif isinstance(value, random.SystemRandom):
             self.obstacle = f"it draws random numbers in Python, from {name}"
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
-        elif parts := _parts_of_callable(value):
-            if isinstance(value, types.BuiltinMethodType):
-                self._require(f"{variable}.__name__ == {value.__name__!r}")
-            for part in parts:
-                self._visit(f"{variable}.{part}", getattr(value, part), name)
-        elif is_library(type(value).__module__, self._own_packages) and (
-            callable(value) or not hasattr(value, "__dict__")
-        ):
+        elif (parts := opaque.parts(value)) is not None:
+            for reader, part in parts.items():
+                self._visit(reader.format(variable), part, name)
+        elif opaque.keeps_state_in_attributes(type(value)):
+            self._learn_names(type(value))
+        elif callable(value):  # a function written in C
             self._require(f"{variable} is {self._constant(value)}")
+        else:
+            self.obstacle = f"it reads {name}, of the type {type(value).__name__}, which no guard can look into"
 
-    def _visit_items(self, variable: str, items: dict[Any, Any], name: str, label: Callable[[Any], str]) -> None:
-        self.mutables.append((name, items, None))
+    def _learn_names(self, cls: type) -> None:
+        """A library's methods are trusted not to change, but the attributes that they read may."""
+        for base in cls.__mro__:
+            for name, member in vars(base).items():
+                function = getattr(member, "fget", member)
+                wanted = name in self._names or name in _CALLED_BY_SYNTAX
+                if wanted and isinstance(function, types.FunctionType):
+                    self._names |= reads(function.__code__).names
+
+    def _visit_items(self, variable: str, items: Mapping[Any, Any], name: str, label: Callable[[Any], str]) -> None:
+        if isinstance(items, dict):
+            self.mutables.append((name, items, None))
         self._require(f"tuple({variable}) == {self._constant(tuple(items))}" if items else f"not {variable}")
         for key, item in items.items():
             self._visit(f"{variable}[{self._constant(key)}]", item, label(key))
@@ -259,22 +289,6 @@ class Watch:
         for key, item in list(attributes.items()):
             if key not in internals and (self._any_attribute or key in self._names or key == "__wrapped__"):
                 self._visit(f"{namespace}[{key!r}]", item, _join(name, key))
-
-
-def _parts_of_callable(value: Any) -> tuple[str, ...]:
-    if isinstance(value, types.MethodType):
-        return "__func__", "__self__"
-    if isinstance(value, (staticmethod, classmethod)):
-        return ("__func__",)
-    if isinstance(value, property):
-        return ("fget",)
-    if isinstance(value, (functools.cached_property, functools.partialmethod)):
-        return ("func",)
-    if isinstance(value, functools.partial):
-        return "func", "args", "keywords"
-    if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, (types.ModuleType, type)):
-        return () if value.__self__ is None else ("__self__",)
-    return ()
 
 
 @functools.cache

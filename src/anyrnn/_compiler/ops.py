@@ -29,7 +29,7 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _CHEAP = ("abs", "maximum", "minimum", "floor", "ceil", "round", "trunc")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
 FUNCTIONS = (
-    *("sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "erfc", "pow", "fmod"),
+    *("sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "erfc", "pow", "fmod", "hypot", "copysign"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"),
 )
 

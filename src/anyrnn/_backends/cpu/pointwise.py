@@ -52,6 +52,7 @@ _FLOATS: dict[str, Emit] = {
     **_NUMBERS,
     **{name: getattr(functions, name, functools.partial(functions.from_c_library, name)) for name in FUNCTIONS},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc")},
+    "copysign": lambda x, sign: x.intrinsic("copysign", sign),
     "div": operator.truediv,
     "abs": _intrinsic("fabs"),
     "round": _intrinsic("rint"),

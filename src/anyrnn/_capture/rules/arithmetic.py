@@ -70,9 +70,21 @@ def rsub(out: Result, left: Any, right: Any, alpha: float = 1) -> Traced:
 
 @rule("div")
 def div(out: Result, left: Any, right: Any, rounding_mode: str | None = None) -> Traced:
-    if rounding_mode is not None or not out.dtype.is_floating_point:
-        raise NotFusable("has no kernel for a rounded quotient")
-    return pointwise("div", left, right, dtype=out.dtype)
+    if not out.dtype.is_floating_point:
+        raise NotFusable("has no kernel for integers")
+    if rounding_mode == "floor":
+        return floor_divide(out, left, right)
+    quotient = pointwise("div", left, right, dtype=out.dtype)
+    return pointwise("trunc", quotient) if rounding_mode else quotient
+
+
+@rule("floor_divide")
+def floor_divide(out: Result, left: Any, right: Any) -> Traced:
+    """Through the remainder, as in Python: the plain quotient may round up to a whole number."""
+    multiple = pointwise("sub", left, remainder(out, left, right), dtype=out.dtype)
+    floored = pointwise("round", div(out, multiple, right))
+    by_zero = pointwise("eq", out.full(0), right, dtype=out.dtype)
+    return pointwise("where", by_zero, div(out, left, right), floored)
 
 
 @rule("remainder")
@@ -126,6 +138,25 @@ def log10(out: Result, x: Traced) -> Traced:
 @rule("sign", "sgn")
 def sign(out: Result, x: Traced) -> Traced:
     return pointwise("gt", x, 0).to(out.dtype) - pointwise("lt", x, 0)
+
+
+@rule("signbit")
+def signbit(out: Result, x: Traced) -> Traced:
+    negative = pointwise("lt", x, 0)
+    if not x.dtype.is_floating_point:
+        return negative
+    return pointwise("bitwise_or", negative, pointwise("lt", pointwise("div", 1, x), 0))  # for -0.0
+
+
+def _ignoring_nan(op: str) -> Rule:
+    def lower(out: Result, left: Traced, right: Traced) -> Traced:
+        pair = left.to(out.dtype), right.to(out.dtype)
+        return pointwise(op, *(pointwise("where", pointwise("ne", a, a), b, a) for a, b in (pair, pair[::-1])))
+
+    return lower
+
+
+RULES.update(fmax=_ignoring_nan("maximum"), fmin=_ignoring_nan("minimum"))
 
 
 @rule("isnan")
@@ -214,6 +245,10 @@ def dot(out: Result, left: Traced, right: Traced) -> Traced:
 def bmm(out: Result, left: Traced, right: Traced) -> Traced:
     """One product for each head. `einsum` comes here too, usually with a single one."""
     if 0 in (left.axis, right.axis):
+        if left.full_shape[2] == 1:  # an outer product
+            return left * right
+        if out.shape[1:] == (1, 1):  # a dot product
+            return (left * right.transpose(1, 2)).reduce("sum", [2])
         raise NotFusable("has no kernel for a product of two matrices of the same row")
     if left.axis is None and right.axis is None and Kind.SUMMED in (left.node.kind, right.node.kind):
         raise NotFusable(MIXES_ROWS)

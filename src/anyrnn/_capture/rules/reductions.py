@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from anyrnn._capture.rules.table import RULES, Result, Rule, rule
-from anyrnn._capture.traced import Traced, cat, pointwise
+from anyrnn._capture.traced import Traced, pointwise
+from anyrnn._compiler.ir import TorchCall
 from anyrnn._errors import NotFusable
 
 Dims = Sequence[int] | int | None
@@ -24,8 +25,9 @@ def _count(x: Traced, dims: Sequence[int]) -> int:
 def _positions(x: Traced, dim: int) -> Traced:
     """0, 1, 2, ... along `dim`, ready to broadcast against `x`."""
     dim = x.feature_axis(dim)
-    numbers = cat([x.batch.full([1], position, torch.int64) for position in range(x.shape[dim])], 0)
-    return numbers.reshape([size if axis == dim else 1 for axis, size in enumerate(x.shape)])
+    shape = tuple(size if axis == dim else 1 for axis, size in enumerate(x.shape))
+    call = TorchCall(torch.ops.aten.arange.default, (x.shape[dim],), {"device": x.batch.device})
+    return Traced(x.batch, x.graph.torch_call(call, [], shape, torch.int64), shape, None)
 
 
 @rule("sum", "prims.sum")

@@ -108,17 +108,21 @@ def slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Traced:
-    size = x.full_shape[dim]
-    taken = range(size)[start:end:step]
-    # Each run of the source, as where it lies in the source and where it goes.
-    runs = [(0, taken.start, len(taken))] if step == 1 else [(i, at, 1) for i, at in enumerate(taken)]
-    parts, done = [], 0
-    for first, at, count in runs:
-        if at > done:
-            parts.append(x.slice(dim, done, at))
-        parts.append(source.slice(dim, first, first + count))
-        done = at + count
-    return cat_(out, parts + ([x.slice(dim, done, size)] if done < size else []), dim)
+    dim %= len(x.shape)
+    taken = range(x.full_shape[dim])[start:end:step]
+    if not taken:
+        return x
+    middle = [source]
+    if step > 1 and len(taken) > 1:
+        # All elements but the last lead a group of `step`, whose other elements stay.
+        before, groups, after = x.full_shape[:dim], len(taken) - 1, x.full_shape[dim + 1 :]
+        old = x.slice(dim, taken[0], taken[-1]).reshape((*before, groups, step, *after))
+        new = source.slice(dim, 0, groups).reshape((*before, groups, 1, *after))
+        woven = cat([new.to(out.dtype), old.slice(dim + 1, 1, None)], dim + 1)
+        middle = [woven.reshape((*before, groups * step, *after)), source.slice(dim, groups, None)]
+    if len(taken) == x.full_shape[dim]:
+        return source.to(out.dtype)
+    return cat_(out, [x.slice(dim, 0, taken[0]), *middle, x.slice(dim, taken[-1] + 1, None)], dim)
 
 
 @rule("select_scatter", structural=True)
