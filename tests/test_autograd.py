@@ -1,9 +1,11 @@
 """A fused scan under the rest of autograd and torch."""
 
+import copy
+
 import pytest
 import torch
 from cells import Elman, LayerNormLSTM, Nested, sequence
-from oracle import assert_close, random_flags, scan
+from oracle import assert_close, gradients, random_flags, row_by_row, scan, tensors
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -219,6 +221,61 @@ def test_an_unused_output_gives_no_gradient_and_no_nan(backend):
         assert [grad is None for grad in found] == [False] * 4 + [True] * 2
         for ours, theirs in zip(found, expected):
             assert_close(ours, theirs)
+
+
+class Penalised(torch.autograd.Function):
+    """Its backward does not turn zeros into zeros."""
+
+    @staticmethod
+    def forward(ctx, z):
+        ctx.save_for_backward(z)
+        return z.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / grad.norm(dim=1, keepdim=True) + 0.1 * ctx.saved_tensors[0]
+
+
+class Branching(Elman):
+    returns_output = True
+
+    def forward(self, x, state):
+        h, slow, slower = state
+        new = torch.tanh(self.mix(x, h) + slower)
+        return Penalised.apply(self.from_h(h)), (Penalised.apply(new), Penalised.apply(new + slow), slow * new.sin())
+
+
+@compiled
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("used", [[0], [1], [2], [3], [0, 3], [0, 1, 2, 3]])
+def test_a_branch_is_entered_only_at_steps_where_its_result_is_used(backend, reverse, used):
+    cell, x, flags = Branching(), torch.randn(7, 9, 3), random_flags(7, 9) | {"reverse": reverse}
+    state, upstream = [torch.randn(9, 5) for _ in range(3)], [torch.randn(7, 9, 5), *torch.randn(3, 9, 5)]
+    cell.initial_state = lambda n: (torch.zeros(n, 5),) * 3
+    grads = []
+    for module in (cell, copy.deepcopy(cell).double()):
+        x_in, *state_in = (leaf.to(module.from_h.weight.dtype).requires_grad_() for leaf in (x, *state))
+        if module is cell:
+            results = tensors(scan(cell, x_in, tuple(state_in), backend=backend, **flags))
+        else:
+            zeros = tuple(map(torch.zeros_like, state_in))
+            results = tensors(row_by_row(module, x_in, tuple(state_in), zeros, **flags))
+        sources = [x_in, *state_in, *module.parameters()]
+        grads.append(gradients([results[i] for i in used], [upstream[i] for i in used], sources))
+    for ours, theirs in zip(*grads):
+        assert_close(ours, theirs)
+
+
+@compiled
+def test_a_nan_that_the_loss_does_not_depend_on_stays_out_of_the_gradients(backend):
+    cell, x, starts = nn.LSTMCell(7, 19), torch.randn(6, 4, 7), torch.zeros(6, 4, dtype=bool)
+    x[1], starts[3] = torch.nan, True
+    found, expected = (
+        torch.autograd.grad(scan(cell, inputs, starts=flags, backend=backend)[1][0].sum(), list(cell.parameters()))
+        for inputs, flags in ((x, starts), (x[3:], None))
+    )
+    for ours, theirs in zip(found, expected):
+        assert_close(ours, theirs)
 
 
 @compiled

@@ -132,6 +132,7 @@ REASONS = {
     "weight write": (clips_its_weight, "writes to from_h.weight"),
     "data replaced": (replaces_data, r"assigning to \.data"),
     "tensor hook": (hooks_a_tensor, "register_hook"),
+    "one hot": (lambda m, z: z + F.one_hot((z[:, 0] > 0).long(), 5), "range check of one_hot"),
     "half": (lambda m, z: z.bfloat16().float(), "bfloat16"),
 }
 
@@ -241,14 +242,14 @@ def test_a_closures_tensor_gets_its_gradient():
         assert_close(*(torch.autograd.grad(out.sum(), gain)[0] for out in (y, plain_loop(cell, X))))
 
 
-def test_a_cell_that_works_in_place_harms_nothing():
+@pytest.mark.parametrize("backend", ["fused", "reference"])
+def test_a_cell_that_works_in_place_harms_nothing(backend):
     class Accumulates(nn.Module):
         def forward(self, x, total):
             return total.add_(x.mul_(2))
 
     x, state = X.clone(), torch.zeros(4, 3)
-    with pytest.warns(UserWarning, match="writes to x in place"):
-        y, _ = anyrnn.scan(Accumulates(), x, state)
+    y, _ = anyrnn.scan(Accumulates(), x, state, backend=backend)
     assert_close(y, 2 * X.cumsum(0))
     assert torch.equal(x, X)
     assert not state.any()

@@ -225,6 +225,7 @@ USES_OF_WEIGHTS = {
     "addmm": lambda m, h: torch.addmm(m.v, h, m.w, beta=0.5, alpha=2),
     "detached": lambda m, h: h @ m.w.detach() + h * (m.v + (m.v.sign() - m.v).detach()) + h * m.s.round(),
     "binarised": lambda m, h: h @ Binarise.apply(m.w) / 4,
+    "standardised": lambda m, h: h @ F.layer_norm(m.w, [6]) / 4,
     "no state": lambda m, h: m.v,
 }
 

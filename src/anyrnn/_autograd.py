@@ -80,6 +80,11 @@ class _Scan(torch.autograd.Function):
         count = len(capture.output_slots)
         sweep = capture.program.backward([grad is not None for grad in grads])
         by_position = dict(zip(capture.weights_read, weights))
+        # The flags that say whether each leaf of the state has a gradient, where the sweep carries them.
+        grads += [
+            None if grad is None or position not in sweep.carry else grad.new_ones(len(grad), dtype=torch.float32)
+            for position, grad in enumerate(grads[count:], len(operands.state))
+        ]
         found = call.runner.backward(
             sweep, call.grid, tape, by_position, operands, Upstream(grads[:count], grads[count:])
         )

@@ -31,7 +31,6 @@ def run_reference(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -
             state = cross_boundary(t, state)
         if taken[t].any():
             rows = None if taken[t].all() else torch.from_numpy(np.flatnonzero(taken[t]))
-            # The cell gets copies, so one that works in place changes neither the caller's tensors nor `y`.
             arguments = _take([leaf[t] for leaf in inputs], rows), _take(state, rows)
             stepped = take_step(cell, form, *arguments) if outputs else first_step(cell, form, *arguments)
             outputs = outputs or _Outputs(stepped, grid)
@@ -93,7 +92,7 @@ def _tie(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
 
 
 def _take(leaves: Sequence[Tensor], rows: Tensor | None) -> list[Tensor]:
-    return [leaf.clone() if rows is None else leaf.index_select(0, rows.to(leaf.device)) for leaf in leaves]
+    return [leaf if rows is None else leaf.index_select(0, rows.to(leaf.device)) for leaf in leaves]
 
 
 def _put(old: Tensor, rows: Tensor | None, new: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
+from anyrnn._cell.samples import Slot
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
@@ -184,7 +185,7 @@ class StagedRunner:
             return _where(boundary.start, 0, grad)
 
         for position, (entering, _) in sweep.carry.items():
-            initial_grads[position] = _rows(self._signature.state[position].zeros(grid.rows), entering)
+            initial_grads[position] = Slot(entering.shape, entering.dtype, self._device).zeros(grid.rows)
             grad = upstream.state[position]
             grad = torch.zeros_like(initial_grads[position]) if grad is None else _rows(grad[packing.order], entering)
             carry[position] = cross(position, grad, packing.end)

@@ -122,7 +122,7 @@ class Recorder(FakeTensorMode):
 
         result = self.fake(func, *args, **kwargs)
         fakes = [result] if isinstance(result, Tensor) else result
-        if not isinstance(fakes, (tuple, list)) or not all(isinstance(fake, Tensor) for fake in fakes):
+        if not isinstance(fakes, (tuple, list)) or not all(isinstance(fake, Tensor | None) for fake in fakes):
             raise NotFusable("has no kernel")
         if operands and name == "_to_copy" and fakes[0].device != args[0].device:
             raise NotFusable("moves a tensor to another device")
@@ -131,7 +131,8 @@ class Recorder(FakeTensorMode):
         else:
             out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname)
             lowered = RULES[name](out, *traced_args, **traced_kwargs)
-        for fake, traced in zip(fakes, [lowered] if isinstance(lowered, Traced) else lowered, strict=True):
+        present = [fake for fake in fakes if fake is not None]
+        for fake, traced in zip(present, [lowered] if isinstance(lowered, Traced) else lowered, strict=True):
             self.bind(fake, traced)
         return result
 
@@ -153,6 +154,8 @@ class Recorder(FakeTensorMode):
         args, kwargs = tree_map_only(Traced, place, (args, kwargs))
         lowered = []
         for position, fake in [(None, result)] if isinstance(result, Tensor) else enumerate(result):
+            if fake is None:  # a gradient that was not asked for
+                continue
             node = self.batch.graph.torch_call(TorchCall(func, args, kwargs, position), nodes, fake.shape, fake.dtype)
             lowered.append(Traced(self.batch, node, tuple(fake.shape), None))
         return lowered
@@ -182,6 +185,7 @@ class Interceptor(TorchFunctionMode):
             Tensor.data.__set__: "assigning to .data",  # type: ignore[attr-defined]
             Tensor.register_hook: "register_hook",
             Tensor.retain_grad: "retain_grad",
+            torch.nn.functional.one_hot: "the range check of one_hot",
             Tensor.numpy: ".numpy()",
             Tensor.__array__: "converting a tensor to NumPy",
             Tensor.__repr__: "printing a tensor",

@@ -53,8 +53,9 @@ def invoke(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Any) ->
 
 
 def take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
-    given = _tree.unflatten(form.state, state)
-    result = invoke(cell, form, inputs, given)
+    """The cell gets copies, so one that works in place changes neither the caller's tensors nor earlier outputs."""
+    given = _tree.unflatten(form.state, [leaf.clone() for leaf in state])
+    result = invoke(cell, form, [leaf.clone() for leaf in inputs], given)
     # No result fits both forms: a state cannot nest like a pair that holds itself.
     if (following := _as_state(result, form, state)) is not None:
         return Stepped(_tree.flatten(result, "the cell's result")[0][:1], _tree.LEAF, following)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Linear(enum.Enum):
-    """In which arguments an op is linear. That lets a sum over steps, or an absent gradient, pass through it."""
+    """In which arguments an op is linear. That lets a sum over steps pass through it."""
 
     NO = enum.auto()
     JOINTLY = enum.auto()  # in all together, like a sum
@@ -53,7 +53,7 @@ REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 _LINEAR = {
     **dict.fromkeys(("view", "cat", "sum", "total"), Linear.JOINTLY),
     **dict.fromkeys(("matmul", "outer"), Linear.EACH),
-    "torch": Linear.EACH,  # capture passes a gradient only to such torch ops
+    "torch": Linear.EACH,  # capture passes a sum only to such torch ops
 }
 
 

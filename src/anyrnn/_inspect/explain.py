@@ -94,6 +94,8 @@ def _stages(sweep: Sweep, names: dict[str, list[str]]) -> dict[str, list[str]]:
 
 
 def _result_name(sweep: Sweep, role: str, position: int, names: dict[str, list[str]]) -> str:
+    if role == "state" and position >= len(names[role]):
+        return f"whether {names[role][position - len(names[role])]} has a gradient"
     if sweep.backward:
         return f"gradient of {names[role][position]}"
     return f"next {names[role][position]}" if role == "state" else f"output {position}"

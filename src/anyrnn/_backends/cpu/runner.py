@@ -15,6 +15,7 @@ from anyrnn._backends.cpu.target import host
 from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
+from anyrnn._cell.samples import Slot
 from anyrnn._compiler.ir import Kind, ancestors
 from anyrnn._compiler.partition import Sweep
 from anyrnn._errors import NotFusable, dtype_name
@@ -98,7 +99,8 @@ class CpuRunner:
         for position, (node, _) in sweep.carry.items():
             if (leaf := first[position]) is not None:
                 arguments.given(("first_carry", position), leaf, (grid.rows,), node)
-            last[position] = self._signature.state[position].empty(grid.rows)
+            slot = Slot(node.shape, node.dtype, memory.CPU) if sweep.backward else self._signature.state[position]
+            last[position] = slot.empty(grid.rows)
             arguments.own(("last_carry", position), last[position], 1)
         return last
 

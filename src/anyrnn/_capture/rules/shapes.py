@@ -10,7 +10,7 @@ from anyrnn._capture.traced import Traced, cat
 from anyrnn._errors import NotFusable
 
 # Views have no negative strides, so a flip is a join of slices.
-_MAX_FLIPPED = 64
+_MAX_FLIPPED = 128
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "prims.squeeze")
 _IDENTITIES = ("alias", "detach", "clone", "prims.view_of", "prims.clone", "_conj", "conj_physical")
