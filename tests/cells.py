@@ -60,7 +60,8 @@ class Nested(nn.Module):
 class Spike(torch.autograd.Function):
     @staticmethod
     def forward(ctx, potential):
-        ctx.save_for_backward(potential)
+        if potential.requires_grad:
+            ctx.save_for_backward(potential)
         return (potential > 0).to(potential.dtype)
 
     @staticmethod

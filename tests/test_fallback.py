@@ -133,6 +133,7 @@ REASONS = {
     "data replaced": (replaces_data, r"assigning to \.data"),
     "tensor hook": (hooks_a_tensor, "register_hook"),
     "one hot": (lambda m, z: z + F.one_hot((z[:, 0] > 0).long(), 5), "range check of one_hot"),
+    "asks autograd": (lambda m, z: z * 2 if z.requires_grad else z, "whether a tensor requires grad"),
     "half": (lambda m, z: z.bfloat16().float(), "bfloat16"),
 }
 

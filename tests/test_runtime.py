@@ -54,7 +54,9 @@ def test_a_scan_in_many_launches(monkeypatch, fresh):
     compare(nn.GRUCell(7, 19), torch.randn(30, 110, 7), **random_flags(30, 110))
 
 
-def test_ctrl_c_stops_a_long_scan(monkeypatch, fresh):
+def test_ctrl_c_stops_a_long_scan(monkeypatch, fresh, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(launch, "WORK_PER_LAUNCH", 1)
     cell, launches, call = nn.GRUCell(7, 19), [], threads.Task.__call__
 

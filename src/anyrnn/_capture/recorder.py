@@ -1,8 +1,5 @@
-"""Torch modes that lower each op to the IR as the cell runs on fake tensors."""
+"""A torch mode that lowers each op to the IR as the cell runs on fake tensors."""
 
-import os
-import sys
-import types
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -10,10 +7,10 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from anyrnn._capture.frames import users_line
 from anyrnn._capture.rules import RULES, STRUCTURAL, Result
 from anyrnn._capture.traced import Batch, Traced
 from anyrnn._compiler.ir import Argument, Kind, TorchCall
@@ -21,11 +18,6 @@ from anyrnn._compiler.ops import POINTWISE
 from anyrnn._errors import NotFusable, dtype_name
 
 MAX_LITERAL = 4096
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
-_CAPTURE = os.path.dirname(__file__) + os.sep
-_CELL = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_cell") + os.sep
 
 _ROW_DTYPES = (torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _QUERIES = ("device", "layout", "size", "stride", "dim", "numel", "sym_size", "sym_stride", "sym_numel")
@@ -66,6 +58,9 @@ class Recorder(FakeTensorMode):
         self.touched.add(id(fake))
         return self._traced[id(fake)][1]
 
+    def is_per_row(self, tensor: Tensor) -> bool:
+        return any(size and size % self.batch.rows == 0 for size in tensor.shape)
+
     def refuse(self, what: str, why: object) -> NotFusable:
         self.refusal = self.refusal or NotFusable(f"{what} at {self.batch.graph.source} {why}")
         return self.refusal
@@ -73,7 +68,7 @@ class Recorder(FakeTensorMode):
     def locate(self) -> bool:
         """Notes the user's line for what comes next, and says whether that is part of backward."""
         node = torch._C._current_autograd_node()
-        line = _users_line()
+        line = users_line()
         if node is not None and node._sequence_nr() in self._lines:
             self.batch.graph.source = line or self._lines[node._sequence_nr()]
             return True
@@ -177,36 +172,6 @@ class Recorder(FakeTensorMode):
         return fake
 
 
-class Interceptor(TorchFunctionMode):
-    """Sits above autograd, for what never reaches the dispatcher."""
-
-    _UNSEEN = types.MappingProxyType(
-        {
-            Tensor.data.__set__: "assigning to .data",  # type: ignore[attr-defined]
-            Tensor.register_hook: "register_hook",
-            Tensor.retain_grad: "retain_grad",
-            torch.nn.functional.one_hot: "the range check of one_hot",
-            Tensor.numpy: ".numpy()",
-            Tensor.__array__: "converting a tensor to NumPy",
-            Tensor.__repr__: "printing a tensor",
-            Tensor.__format__: "printing a tensor",
-        }
-    )
-
-    def __init__(self, recorder: Recorder, stand_ins: dict[int, Tensor]) -> None:
-        super().__init__()
-        self._recorder = recorder
-        self._stand_ins = stand_ins  # by the id of a constant in a closure or a global
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func in self._UNSEEN:
-            self._recorder.locate()
-            raise self._recorder.refuse(self._UNSEEN[func], "must run at every step")
-        if self._stand_ins:
-            args, kwargs = tree_map_only(Tensor, lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs))
-        return func(*args, **kwargs or {})
-
-
 def _is_shorthand(func: Any) -> bool:
     return bool(func._can_decompose() and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU))
 
@@ -216,19 +181,3 @@ def _may_go_to_torch(name: str, kinds: list[Kind]) -> bool:
     if Kind.SUMMED not in kinds or name in _LINEAR_IN_ONE:
         return True
     return name.endswith(("_backward", "_backward_data")) and Kind.SUMMED not in kinds[1:]
-
-
-def _users_line() -> str | None:
-    """The innermost frame of the cell that is not torch's or, for one of torch's own cells, its `forward`."""
-    frame: types.FrameType | None = sys._getframe()
-    layer = None
-    while frame is not None:
-        path = frame.f_code.co_filename
-        if path.startswith(_CELL) or path == _CAPTURE + "trace.py":
-            break
-        if not path.startswith((_TORCH, _CAPTURE)):
-            return f"{path}:{frame.f_lineno}"
-        if path.startswith(_LAYERS) and frame.f_code.co_name == "forward":
-            layer = layer or f"{path}:{frame.f_lineno}"
-        frame = frame.f_back
-    return layer

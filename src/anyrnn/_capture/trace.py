@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, disable_functional_mode
 from torch.autograd.grad_mode import _force_original_view_tracking
 
-from anyrnn._capture.recorder import Interceptor, Recorder
+from anyrnn._capture.interceptor import Interceptor
+from anyrnn._capture.recorder import Recorder
 from anyrnn._capture.signature import Signature
 from anyrnn._capture.traced import Batch, Traced
 from anyrnn._cell.call import gradients, take_step

@@ -31,7 +31,7 @@ def parts(value: Any) -> dict[str, Any] | None:
     if isinstance(value, contextvars.ContextVar):
         return {"{}.get(None)": value.get(None), "id({})": id(value)}
     if isinstance(value, types.BuiltinMethodType):
-        if value.__self__ is None or isinstance(value.__self__, (types.ModuleType, type)):
+        if value.__self__ is None or isinstance(value.__self__, types.ModuleType):
             return None
         names: tuple[str, ...] = ("__name__", "__self__")
     elif isinstance(value, types.MethodType):
