@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py --odd --skip "compiled cell"
 	$(BIN)/python benchmarks/costs.py
 
 $(VENV)/.installed: pyproject.toml

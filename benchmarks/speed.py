@@ -2,6 +2,8 @@
 
 import argparse
 import importlib.util
+import os
+import shutil
 import statistics
 from collections import defaultdict
 
@@ -10,7 +12,7 @@ from measure import geometric_mean, matmul_rate, ratio, require_same, take_turns
 from workloads import WORKLOADS
 
 SHAPES = {"S": (128, 8, 32), "M": (128, 32, 64), "L": (128, 32, 128), "XL": (128, 64, 256)}
-ODD_SHAPES = ["100,5,19", "77,13,67", "201,27,100", "50,9,250", "33,61,177"]
+ODD_SHAPES = ["100,5,19", "77,13,67", "201,27,100", "128,45,190", "128,9,250", "128,16,192", "33,61,177"]
 
 
 def read_shape(text):
@@ -46,6 +48,10 @@ def main(argv=None):
     if importlib.util.find_spec("jax") is None:
         print('JAX is left out; pip install ".[jax]" adds it.')
         args.skip.append("JAX")
+
+    if shutil.which(os.environ.get("CXX", "g++")) is None:
+        print("The compiled cell is left out: torch.compile needs a C++ compiler.")
+        args.skip.append("compiled cell")
 
     rate = matmul_rate()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, matmul rate {rate / 1e9:.0f} GFLOP/s")

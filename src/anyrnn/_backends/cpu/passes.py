@@ -16,7 +16,7 @@ from anyrnn._compiler.ops import REDUCTIONS
 from anyrnn._compiler.views import Layout
 
 # A loop takes this many registers' worth at a time, so that their long chains of dependent ops overlap.
-INTERLEAVE = 2
+INTERLEAVE, COSTLY_INTERLEAVE = 2, 4
 
 
 def emit_stage(frame: Frame, name: str, first: Value | int, count: Value) -> None:
@@ -124,7 +124,7 @@ def _emit_loops(
             node: access._replace(layout=Layout.dense(shape, access.layout.offset)) for node, access in loads.items()
         }
         stores = [access._replace(layout=Layout.dense(shape, access.layout.offset)) for access in stores]
-    lanes = _loop_lanes(shape[-1], register, INTERLEAVE)
+    lanes = _loop_lanes(shape[-1], register, COSTLY_INTERLEAVE if item.costly else INTERLEAVE)
 
     def constant(value: float, dtype: torch.dtype) -> Value:
         return code.value(value, vector(pointwise.register_type(dtype), lanes))
