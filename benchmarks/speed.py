@@ -22,7 +22,8 @@ def read_shape(text):
 def contenders_for(workload, case, skipped):
     contenders = {"anyrnn": case.ours}
     exact = case.reference(torch.float64)
-    rounding = worst_error(case.reference(torch.float32), exact)
+    # In a chaotic cell one run's rounding varies thirtyfold by chance, so it is sampled three times.
+    rounding = max(worst_error(case.reference(torch.float32, nudge), exact) for nudge in (-1, 0, 1))
     require_same("anyrnn", case.ours(), exact, rounding)
     for name, run in case.peers.items():
         if name not in skipped:

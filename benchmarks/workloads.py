@@ -51,9 +51,10 @@ class Case:
     def ours(self):
         return self.train(lambda: anyrnn.scan(self.cell, self.x, **self.options)[0], self.cell)
 
-    def reference(self, dtype):
-        """A contender's results from the plain loop."""
-        cell, x = copy.deepcopy(self.cell).to(dtype), self.x.detach().to(dtype).requires_grad_()
+    def reference(self, dtype, nudge=0):
+        """A contender's results from the plain loop, with x moved by `nudge` units in its last place."""
+        x = (self.x.detach().view(torch.int32) + nudge).view(torch.float32).to(dtype).requires_grad_()
+        cell = copy.deepcopy(self.cell).to(dtype)
         y, _ = anyrnn.scan(cell, x, backend="reference", **self.options)
         return y, *torch.autograd.grad(y, [x, *cell.parameters()], self.upstream.to(dtype))
 

@@ -43,7 +43,9 @@ def check(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> dict[st
         errors = _errors(found, exact)
         tolerance = max(TOLERANCE, *(10 * _epsilon(value) for value in found.values()))
         suspects = [name for name, error in errors.items() if error > tolerance]
-        plain = _errors(_results(call, "reference", wide=False), exact) if suspects else {}
+        # In a chaotic cell one run's rounding is a matter of luck, so it is sampled with x a last place apart.
+        runs = [_errors(_results(call, "reference", False, nudge), exact) for nudge in (-1, 0, 1) if suspects]
+        plain = {name: max(run[name] for run in runs) for name in suspects}
     failures = [name for name in suspects if errors[name] > min(10 * plain[name], ROUNDING_LIMIT)]
     if failures:
         worst = max(failures, key=errors.__getitem__)
@@ -57,12 +59,15 @@ def check(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> dict[st
     return errors
 
 
-def _results(call: Call, backend: str, wide: bool) -> Results:
+def _results(call: Call, backend: str, wide: bool, nudge: int = 0) -> Results:
     def fresh(tensor: Tensor, requires_grad: bool) -> Tensor:
         copy = (_widen(tensor) if wide else tensor).detach().clone()
         return copy.requires_grad_(requires_grad and copy.is_floating_point())
 
     given = call.operands
+    if nudge:
+        inputs = [leaf * (1 + nudge * _epsilon(leaf)) if leaf.is_floating_point() else leaf for leaf in given.inputs]
+        given = dataclasses.replace(given, inputs=inputs)
     operands = Operands(
         *([fresh(leaf, True) for leaf in leaves] for leaves in (given.inputs, given.state, given.initial))
     )

@@ -7,13 +7,16 @@ vectors, so they need room for a last, partly used one.
 
 from typing import Any
 
-from anyrnn._backends.cpu.code import F32, I64, POINTER, VOID, Code, Value, new_module, vector
+from anyrnn._backends.cpu.code import F32, I64, POINTER, VOID, Code, Value, Variable, new_module, vector
+from anyrnn._backends.cpu.schedule import CACHE_LINE
 from anyrnn._backends.cpu.target import Target
 
 PACK, PRODUCT, ADD_OUTER = "anyrnn_pack", "anyrnn_product", "anyrnn_add_outer"
 
 TILE_ROWS = 6
 PACKED_ROWS = 8
+UNROLL = 4
+PREFETCH_BYTES = 512
 # All rows pass over one strip of panels before the next. A weight's strip stays in the first-level cache.
 # In a sum it is the result that comes from afar, so strips are as wide as the second level allows.
 STRIP_BYTES = {PRODUCT: 16 << 10, ADD_OUTER: 192 << 10}
@@ -62,29 +65,47 @@ def _emit_band(module: Any, target: Target, name: str, rows: int) -> None:
     register = vector(F32, target.lanes)
     row_step, depth_step = (4, left_stride) if name == ADD_OUTER else (left_stride, 4)
     done = code.variable(0)
-    for width in _tile_widths(target, rows):
+    # A sum's bands are thin only where its whole result is, which is too rare to have wider tiles.
+    widths = _tile_widths(target, TILE_ROWS if name == ADD_OUTER else rows)
+    for width in widths:
         with code.repeat() as only_while:
             first = done.value
             only_while(first + width <= panels)
             places = [[result + (result_stride * i + (first + j) * size) for j in range(width)] for i in range(rows)]
             if name == ADD_OUTER:
                 for row in places:
-                    for place in row[:: max(64 // size, 1)]:
+                    for place in row[:: max(CACHE_LINE // size, 1)]:
                         code.prefetch(place)
             sums = [[code.variable(code.value(0, register)) for _ in range(width)] for _ in range(rows)]
             tops = [packed + (first + j) * depth * size for j in range(width)]
             starts = [left + row_step * i for i in range(rows)]
-            with code.loop(depth) as k:
-                right = [(top + k * size).load(register) for top in tops]
-                for start, row_sums in zip(starts, sums):
-                    factor = (start + k * depth_step).load(F32).splat(target.lanes)
-                    for part, total in zip(right, row_sums):
-                        total.value = factor.fma(part, total.value)
+            # Only the tiles that do most of the work repay the time to compile them unrolled.
+            hot = width == widths[0] and rows >= (TILE_ROWS if name == ADD_OUTER else TILE_ROWS - 2)
+            unrolled = depth & -UNROLL
+            for start, stop, count in [(0, unrolled, UNROLL), (unrolled, depth, 1)] if hot else [(0, depth, 1)]:
+                with code.loop(stop, start, count) as k:
+                    numbers, vectors = [row + k * depth_step for row in starts], [top + k * size for top in tops]
+                    for ahead in range(count):
+                        if count > 1 and name == PRODUCT and ahead * size % CACHE_LINE == 0:
+                            for address in vectors:
+                                code.prefetch(address + (ahead * size + PREFETCH_BYTES))
+                        _multiply_add(
+                            [at + ahead * depth_step for at in numbers], [at + ahead * size for at in vectors], sums
+                        )
             for row, row_sums in zip(places, sums):
                 for place, total in zip(row, row_sums):
                     place.store(total.value + place.load(register) if name == ADD_OUTER else total.value)
             done.value = first + width
     code.finish()
+
+
+def _multiply_add(left: list[Value], right: list[Value], sums: list[list[Variable]]) -> None:
+    """One step down the depth, given the addresses of its numbers and of its vectors."""
+    parts = [address.load(sums[0][0].value.type) for address in right]
+    for address, row in zip(left, sums):
+        factor = address.load(F32).splat(parts[0].lanes)
+        for part, total in zip(parts, row):
+            total.value = factor.fma(part, total.value)
 
 
 def _emit_product(module: Any, target: Target, name: str) -> None:
@@ -121,6 +142,9 @@ def _emit_product(module: Any, target: Target, name: str) -> None:
 
 
 def _band_rows(remaining: Value) -> Value:
-    """The last two bands share their rows evenly, because a thin band cannot keep the multipliers busy."""
-    halved = (remaining > TILE_ROWS) & (remaining < 2 * TILE_ROWS)
-    return halved.choose((remaining + 1) >> 1, remaining.at_most(TILE_ROWS))
+    """The last bands share their rows evenly, because a thin band cannot keep the multipliers busy."""
+    band = remaining.at_most(TILE_ROWS)
+    for bands in range(TILE_ROWS - 1, 1, -1):
+        among_last = (remaining > (bands - 1) * TILE_ROWS) & (remaining <= bands * TILE_ROWS)
+        band = among_last.choose((remaining + bands - 1) // bands, band)
+    return band
