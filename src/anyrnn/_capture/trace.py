@@ -52,8 +52,7 @@ def trace(cell: nn.Module, weights: dict[str, Tensor], signature: Signature, row
     except NotFusable as refusal:
         raise recorder.refusal or refusal from None
     except Exception as error:
-        recorder.refusal = recorder.refusal or recorder.refuse("the code", f"cannot be traced ({first_line(error)})")
-        raise recorder.refusal from error
+        raise recorder.refuse("the code", f"cannot be traced ({first_line(error)})") from error
     if recorder.refusal or run.effect:
         raise recorder.refusal or NotFusable(run.effect)
     return result

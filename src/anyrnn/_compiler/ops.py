@@ -51,8 +51,7 @@ POINTWISE: dict[str, Pointwise] = {
 REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 _LINEAR = {
-    **dict.fromkeys(("view", "cat", "sum", "total"), Linear.JOINTLY),
-    **dict.fromkeys(("matmul", "outer"), Linear.EACH),
+    **dict.fromkeys(("view", "cat", "sum"), Linear.JOINTLY),
     "torch": Linear.EACH,  # capture passes a sum only to such torch ops
 }
 

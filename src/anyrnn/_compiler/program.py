@@ -19,10 +19,6 @@ class Program:
         self._sweeps: dict[tuple[object, ...], Sweep] = {}
         self._lock = threading.Lock()
 
-    @property
-    def differentiable(self) -> bool:
-        return any(self.step.output_grads + self.step.next_state_grads)
-
     def backward(self, used: Sequence[bool] | None = None) -> Sweep:
         """For a loss that uses these of the outputs and the final state; by default, all."""
         count = len(self.step.outputs)

@@ -68,8 +68,10 @@ class _Rewriter:
 
     def _rewrite(self, node: Node) -> Node:
         own = self._sources[node]
-        if not own or not node.args:
-            self._zero_when_unused.update([node] if own else [])
+        if not own:
+            return node
+        if node.op == "input":
+            self._zero_when_unused.add(node)
             return node
         self._graph.source = node.source
         sums_rows = node.op in ("outer", "total")
