@@ -13,7 +13,7 @@ from oracle import compare, python, random_flags
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import cache, jit, launch, memory, runner, threads
+from anyrnn._backends.cpu import cache, fringe, jit, launch, memory, runner, threads
 from anyrnn._backends.cpu.code import F32, Code, new_module
 from anyrnn._backends.cpu.target import host
 from anyrnn._capture import registry
@@ -208,3 +208,12 @@ def test_another_process_finds_the_cache(tmp_path):
         python(program, os.environ | {"ANYRNN_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": seed})
         listings.append({path.name: path.stat().st_mtime_ns for path in tmp_path.iterdir()})
     assert listings[0] == listings[1] != {}
+
+
+@pytest.mark.parametrize(("lanes", "hidden"), [(4, 17), (8, 33), (8, 66), (8, 99), (16, 65), (16, 195)])
+def test_widths_just_over_whole_vectors(lanes, hidden, monkeypatch, fresh):
+    monkeypatch.setattr(runner, "host", lambda: host()._replace(lanes=lanes))
+    cell, x = nn.GRUCell(hidden + 8 * (lanes == 8), hidden), torch.randn(5, 7, hidden + 8 * (lanes == 8))
+    code = anyrnn.explain(cell, x).code
+    assert all(f"{routine}_{hidden % lanes}" in code for routine in (fringe.PRODUCT, fringe.ADD_OUTER))
+    compare(cell, x, **random_flags(5, 7))

@@ -171,6 +171,13 @@ class Value:
     def with_lane(self, index: Any, item: "Value") -> "Value":
         return Value(self.code, self.code.builder.insert_element(self.raw, item.raw, self.code.value(index).raw))
 
+    def across_lanes(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """A vector of one lane."""
+        value = self
+        while (half := value.lanes // 2) > 0:
+            value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+        return value
+
     def any(self) -> "Value":
         return self.code.call(f"llvm.vector.reduce.or.{_suffix(self.type)}", BOOL, self)
 
@@ -192,7 +199,7 @@ class Variable:
     def __init__(self, code: "Code", initial: Any) -> None:
         initial = code.value(initial)
         self._code, self._type = code, initial.type
-        self._slot = code.reserve(initial.type)
+        self._slot = code.reserve(initial.type).raw
         self.value = code.value(initial)
 
     @property
@@ -238,8 +245,11 @@ class Code:
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self, ir.Constant(vector(I32, lanes), list(range(lanes))))
 
-    def reserve(self, of: Type) -> Any:
-        return self._slots.alloca(of)
+    def reserve(self, of: Type) -> Value:
+        """Room on the stack."""
+        slot = self._slots.alloca(of)
+        slot.type = POINTER
+        return Value(self, slot)
 
     def variable(self, initial: Any) -> Variable:
         return Variable(self, initial)

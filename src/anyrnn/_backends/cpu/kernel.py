@@ -4,10 +4,9 @@ Its job has three sorts of keys: a shared or summed `Node`, for that value's add
 tensor of rows; and the plain names of the plan, the scratch layout and the launch.
 """
 
-import math
 from typing import Any
 
-from anyrnn._backends.cpu import matmul
+from anyrnn._backends.cpu import fringe, matmul
 from anyrnn._backends.cpu.code import I64, POINTER, VOID, Code, Value, new_module
 from anyrnn._backends.cpu.frame import PROGRESS, Frame, Job, JobLayout
 from anyrnn._backends.cpu.passes import add_into, emit_stage
@@ -40,10 +39,16 @@ def _prepare(frame: Frame) -> None:
     code.clear(frame.scratch("progress"), 8 * len(PROGRESS) * MAX_PHASES)
     code.clear(frame.scratch("accumulators"), schedule.accumulator_bytes)
     for weight, offset in schedule.panels.items():
-        share = frame.share(math.ceil(weight.width / schedule.lanes))
+        panels, columns = schedule.split_columns(weight.width, weight.depth)
         source = job.pointer(weight.base) + 4 * weight.start
-        sizes = 4 * weight.down, 4 * weight.across, weight.depth, weight.width
-        code.call(matmul.PACK, VOID, job.pointer("panels") + offset, source, *sizes, *share)
+        packed, sizes = job.pointer("panels") + offset, (4 * weight.down, 4 * weight.across, weight.depth)
+        code.call(matmul.PACK, VOID, packed, source, *sizes, weight.width, *frame.share(panels))
+        if columns:
+            done = 4 * panels * schedule.lanes
+            with code.when(frame.worker.eq(0)):
+                code.call(
+                    fringe.PACK, VOID, packed + done * weight.depth, source + done * weight.across, *sizes, columns
+                )
 
 
 def _gather(frame: Frame) -> None:

@@ -1,5 +1,6 @@
 """Emits a stage: its passes, products and sums, over a run of consecutive tokens."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from anyrnn._backends.cpu import matmul, pointwise
+from anyrnn._backends.cpu import fringe, matmul, pointwise
 from anyrnn._backends.cpu.code import F32, I32, VOID, Code, Value, vector
 from anyrnn._backends.cpu.frame import Frame
 from anyrnn._backends.cpu.schedule import Pass, reads
@@ -154,7 +155,8 @@ def _emit_loops(
             for store, access in zip(item.stores, stores):
                 access.store(token, index, value_of(store.value))
         for node, access in reduced.items():
-            access.store(token, outer, _across_lanes(node, partial[node].value))
+            combine = functools.partial(pointwise.apply, REDUCTIONS[node.op], node.dtype)
+            access.store(token, outer, partial[node].value.across_lanes(combine))
 
 
 def _neutral(reduction: Node) -> float:
@@ -167,46 +169,36 @@ def _neutral(reduction: Node) -> float:
     return torch.iinfo(reduction.dtype).max if reduction.op == "amin" else torch.iinfo(reduction.dtype).min
 
 
-def _across_lanes(reduction: Node, value: Value) -> Value:
-    while value.lanes > 1:
-        halves = value.shuffle(range(value.lanes // 2)), value.shuffle(range(value.lanes // 2, value.lanes))
-        value = pointwise.apply(REDUCTIONS[reduction.op], reduction.dtype, *halves)
-    return value
-
-
 def _emit_product(frame: Frame, node: Node, first: Value | int, count: Value) -> None:
+    code, schedule = frame.code, frame.schedule
     m, k, n = node.params
     result, result_pitch = frame.address(node, first)
     left, left_pitch = frame.address(node.args[0], first)
-    packed = frame.job.pointer("panels") + frame.schedule.panels[frame.schedule.weight_of(node)]
-    panels = math.ceil(n / frame.schedule.lanes)
+    packed = frame.job.pointer("panels") + schedule.panels[schedule.weight_of(node)]
+    panels, columns = schedule.split_columns(n, k)
     # In rising order, so that what one row's last vector spills into the next is overwritten.
-    with frame.code.loop(m) as i:
-        arguments = (result + i * (4 * n), result_pitch, left + i * (4 * k), left_pitch, packed, k, panels, count)
-        frame.code.call(matmul.PRODUCT, VOID, *arguments)
+    with code.loop(m) as i:
+        to, rows = result + i * (4 * n), (left + i * (4 * k), left_pitch)
+        code.call(matmul.PRODUCT, VOID, to, result_pitch, *rows, packed, k, panels, count)
+        if columns:
+            done = 4 * (n - columns)
+            code.call(f"{fringe.PRODUCT}_{columns}", VOID, to + done, result_pitch, *rows, packed + done * k, k, count)
 
 
 def _emit_outer(frame: Frame, node: Node, first: Value | int, count: Value) -> None:
-    total = frame.schedule.accumulators[node]
+    code, total = frame.code, frame.schedule.accumulators[node]
     factors = [frame.address(arg, first) for arg in node.args]
     (left, left_pitch), (right, right_pitch) = reversed(factors) if total.transposed else factors
     result, packed = frame.scratch("accumulators") + total.offset, frame.scratch("block_panels")
-    panels = math.ceil(total.width / frame.schedule.lanes)
-    with frame.code.loop(node.params[0]) as i:
-        frame.code.call(
-            matmul.PACK, VOID, packed, right + i * (4 * total.width), right_pitch, 4, count, total.width, 0, panels
-        )
-        arguments = (
-            result,
-            total.pitch,
-            left + i * (4 * total.height),
-            left_pitch,
-            packed,
-            count,
-            panels,
-            total.height,
-        )
-        frame.code.call(matmul.ADD_OUTER, VOID, *arguments)
+    panels, columns = frame.schedule.split_columns(total.width, total.height)
+    with code.loop(node.params[0]) as i:
+        rows, source = (left + i * (4 * total.height), left_pitch), right + i * (4 * total.width)
+        code.call(matmul.PACK, VOID, packed, source, right_pitch, 4, count, total.width, 0, panels)
+        code.call(matmul.ADD_OUTER, VOID, result, total.pitch, *rows, packed, count, panels, total.height)
+        if columns:
+            done = 4 * (total.width - columns)
+            arguments = result + done, total.pitch, *rows, source + done, right_pitch, count, total.height
+            code.call(f"{fringe.ADD_OUTER}_{columns}", VOID, *arguments)
 
 
 def _emit_total(frame: Frame, node: Node, first: Value | int, count: Value) -> None:

@@ -15,6 +15,7 @@ from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.views import Layout, dense_strides
 
 CACHE_LINE = 64
+MAX_FRINGE = 3
 
 
 class Region(enum.StrEnum):
@@ -197,6 +198,13 @@ class Schedule:
         strides = iter(layout.strides)
         down, across = (next(strides) if size > 1 else 0 for size in (depth, width))
         return Panels(weight.base, layout.offset, down, across, depth, width)
+
+    def split_columns(self, width: int, other: int) -> tuple[int, int]:
+        """The panels and the fringe of a product. `other` is the size along which a fringe's vectors would run."""
+        panels, rest = divmod(width, self.lanes)
+        if rest <= min(MAX_FRINGE, 3 * self.lanes // 8) and other >= 4 * self.lanes * rest:
+            return panels, rest
+        return panels + 1, 0
 
     def _lay_out_panels(self) -> dict[Panels, int]:
         offsets: dict[Panels, int] = {}
