@@ -14,7 +14,7 @@ H = torch.zeros(2, 5)
 BAD = [
     ({"cell": lambda x, h: h}, TypeError, "cell must be an nn.Module"),
     ({"cell": nn.LSTMCell}, TypeError, "the class LSTMCell"),
-    ({"cell": nn.LSTM(3, 5)}, TypeError, "cell must take one step"),
+    ({"cell": nn.LSTM(3, 5, bidirectional=True)}, ValueError, "cell must run in one direction"),
     ({"x": np.zeros((4, 2, 3))}, TypeError, "x must be a tensor.*ndarray"),
     ({"x": None}, ValueError, "x must hold at least one tensor"),
     ({"x": torch.zeros(4)}, ValueError, r"x must be \[T, B, ...\]"),

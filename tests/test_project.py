@@ -2,12 +2,13 @@
 
 import ast
 import doctest
-import importlib
+import operator
 import re
 from pathlib import Path
 
 import pytest
 import speed
+from torch import nn
 
 import anyrnn
 
@@ -15,8 +16,19 @@ ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = [
-    *("_errors", "_tree", "_layout", "_cell", "_reference", "_compiler", "_capture", "_backends", "_autograd"),
-    *("_arguments", "_dispatch", "_scan", "_inspect", "_demo", "__main__", "__init__"),
+    *(
+        "_errors",
+        "_tree",
+        "_layout",
+        "_flags",
+        "_cell",
+        "_reference",
+        "_compiler",
+        "_capture",
+        "_backends",
+    ),
+    *("_autograd", "_subject", "_frozen", "_arguments", "_dispatch", "_scan", "_inspect", "_state", "_lanes", "data"),
+    *("_demo", "__main__", "__init__"),
 ]
 
 
@@ -42,12 +54,21 @@ def test_imports_point_one_way():
 
 
 def test_only_the_contracts_names_are_public():
-    assert [name for name in dir(anyrnn) if not name.startswith("_")] == ["NotFusable", "check", "explain", "scan"]
+    def public(owner, inherited=object):
+        return " ".join(name for name in dir(owner) if not name.startswith("_") and not hasattr(inherited, name))
+
+    assert public(anyrnn) == "NotFusable Stateful check data explain freeze scan"
+    assert public(anyrnn.data) == "Lanes"
+    assert public(anyrnn.data.Lanes) == "set_epoch"
+    assert public(anyrnn.Stateful(nn.GRUCell(1, 1)), nn.Module()) == (
+        "cell clear connected detach forget forget_idle keys load restore save scratch set_state snapshot state step"
+    )
 
 
-@pytest.mark.parametrize("name", ["_scan", "_inspect.check", "_inspect.explain"])
+@pytest.mark.parametrize("name", ["scan", "check", "explain", "freeze", "Stateful", "data.Lanes"])
 def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"anyrnn.{name}"))
+    example = doctest.DocTestParser().get_doctest(operator.attrgetter(name)(anyrnn).__doc__, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > 0 == failed
 
 

@@ -4,18 +4,30 @@ import importlib as _importlib
 import typing as _typing
 
 __version__ = "0.1.0"
-__all__ = ["NotFusable", "check", "explain", "scan"]
+__all__ = ["NotFusable", "Stateful", "check", "data", "explain", "freeze", "scan"]
 
 if _typing.TYPE_CHECKING:
+    from anyrnn import data
     from anyrnn._errors import NotFusable
+    from anyrnn._frozen import freeze
     from anyrnn._inspect.check import check
     from anyrnn._inspect.explain import explain
     from anyrnn._scan import scan
+    from anyrnn._state.stateful import Stateful
 else:
     # Names load on first use, so that `python -m anyrnn --help` does not wait for torch.
-    _HOMES = {"NotFusable": "_errors", "check": "_inspect.check", "explain": "_inspect.explain", "scan": "_scan"}
+    _HOMES = {
+        "NotFusable": "_errors",
+        "check": "_inspect.check",
+        "explain": "_inspect.explain",
+        "scan": "_scan",
+        "Stateful": "_state.stateful",
+        "freeze": "_frozen",
+    }
 
     def __getattr__(name):
+        if name == "data":
+            return _importlib.import_module("anyrnn.data")
         if name not in _HOMES:
             raise AttributeError(f"module 'anyrnn' has no attribute {name!r}")
         value = globals()[name] = getattr(_importlib.import_module(f"anyrnn.{_HOMES[name]}"), name)

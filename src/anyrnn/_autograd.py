@@ -10,7 +10,7 @@ from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
 from anyrnn._capture.capture import Capture
 from anyrnn._capture.environment import find_obstacle
 from anyrnn._cell.call import Operands, Stepped, gradients
-from anyrnn._layout import Grid
+from anyrnn._layout import Layout
 from anyrnn._reference import run_reference
 
 
@@ -19,7 +19,7 @@ class _Call:
     cell: nn.Module
     capture: Capture
     runner: Runner  # held for backward, along with its machine code
-    grid: Grid
+    layout: Layout
 
     def split(self, tensors: Any) -> tuple[list[Tensor], Operands]:
         weights = len(self.capture.weights_read)
@@ -30,13 +30,13 @@ class _Call:
     def forward(self, tensors: Any) -> tuple[list[Tensor], list[Tensor], Tape]:
         weights, operands = self.split(tensors)
         by_position = dict(zip(self.capture.weights_read, weights))
-        return self.runner.forward(self.grid, by_position, operands)
+        return self.runner.forward(self.layout, by_position, operands)
 
 
 def run_compiled(
-    cell: nn.Module, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, grid: Grid
+    cell: nn.Module, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, layout: Layout
 ) -> Stepped:
-    call = _Call(cell, capture, runner, grid)
+    call = _Call(cell, capture, runner, layout)
     tensors = [weights[position] for position in capture.weights_read]
     tensors += operands.inputs + operands.state + operands.initial
     if capture.signature.differentiable:
@@ -86,7 +86,7 @@ class _Scan(torch.autograd.Function):
             for position, grad in enumerate(grads[count:], len(operands.state))
         ]
         found = call.runner.backward(
-            sweep, call.grid, tape, by_position, operands, Upstream(grads[:count], grads[count:])
+            sweep, call.layout, tape, by_position, operands, Upstream(grads[:count], grads[count:])
         )
         return None, *_in_order(found, capture.weights_read, operands, tensors, needed)
 
@@ -122,6 +122,6 @@ def _through_reference(
         sources = [tensor.view_as(tensor) if need else tensor.detach() for tensor, need in zip(tensors, needed)]
         weights, operands = call.split(sources)
         stepped = run_reference(
-            call.capture.revive(call.cell, weights), call.capture.signature.form, operands, call.grid
+            call.capture.revive(call.cell, weights), call.capture.signature.form, operands, call.layout
         )
         return gradients(stepped.outputs + stepped.state, upstream, sources, create_graph)

@@ -41,20 +41,20 @@ def run(call: Call, backend: str) -> Stepped:
     route = choose(call, backend)
     stepped = _follow(route, call)
     # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
-    if route.runner is None and backend == "auto" and not (known := acquaintance(call.cell)).warned:
+    if route.runner is None and backend == "auto" and not (known := acquaintance(call.owner)).warned:
         known.warned = True
         message = (
-            f"anyrnn runs {type(call.cell).__name__} in the reference loop, which is right but slow, because "
+            f"anyrnn runs {type(call.owner).__name__} in the reference loop, which is right but slow, because "
             f'{route.reason}. Pass backend="reference" to choose that without this warning.'
         )
-        warnings.warn(message, stacklevel=_callers_level())
+        warnings.warn(message, stacklevel=callers_level())
     return stepped
 
 
 def _follow(route: Route, call: Call) -> Stepped:
     if route.capture and route.runner:
-        return run_compiled(call.cell, route.capture, route.runner, call.recognised.weights, call.operands, call.grid)
-    return run_reference(call.cell, call.form, call.operands, call.grid)
+        return run_compiled(call.cell, route.capture, route.runner, call.recognised.weights, call.operands, call.layout)
+    return run_reference(call.cell, call.form, call.operands, call.layout)
 
 
 def choose(call: Call, backend: str) -> Route:
@@ -66,7 +66,7 @@ def choose(call: Call, backend: str) -> Route:
             return Route(capture, _staged(capture), None)
         kernels = _kernels(capture)
         if isinstance(kernels, CpuRunner):
-            reason = None if backend == "fused" else kernels.drawback(call.grid)
+            reason = None if backend == "fused" else kernels.drawback(call.layout)
             return Route(capture, _staged(capture) if reason else kernels, reason)
         if backend == "fused":
             raise NotFusable(kernels)
@@ -75,7 +75,7 @@ def choose(call: Call, backend: str) -> Route:
         reason = str(refusal)
     if backend == "auto":
         return Route(None, None, reason)
-    check_fit(call.cell, call.form, call.operands, call.grid)
+    check_fit(call.cell, call.form, call.operands, call.layout)
     raise NotFusable(
         f'{type(call.cell).__name__} cannot be fused, because {reason}. Use backend="auto" to run it anyway.'
     )
@@ -102,8 +102,9 @@ def _capture(call: Call) -> Capture:
         tuple([grad and leaf.requires_grad for leaf in operands.inputs]),
         tuple([grad and weight.requires_grad for weight in weights]),
         torch.get_default_dtype(),
+        call.recognised.sealed,
     )
-    return call.recognised.profile.capture(call.cell, weights, signature, call.grid.rows)
+    return call.recognised.profile.capture(call.cell, weights, signature, call.layout.rows)
 
 
 def _kernels(capture: Capture) -> CpuRunner | str:
@@ -121,7 +122,7 @@ def _staged(capture: Capture) -> StagedRunner:
     return staged
 
 
-def _callers_level() -> int:
+def callers_level() -> int:
     level = 1
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):

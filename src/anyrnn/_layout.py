@@ -1,7 +1,7 @@
-"""Which steps each row takes: `lengths` and the flags, checked and copied to the host."""
+"""Which steps each row takes, and where they lie in `x`. A *token* is one step that one row takes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
-# The bits of `Grid.marks`.
+# The bits of `marks`.
 START, DETACH, SKIP = 1, 2, 4
 
 
@@ -26,6 +26,11 @@ class Grid:
     detach: Flags | None = None
     reverse: bool = False
     batch_first: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The leading sizes of `x` and `y`."""
+        return self.steps, self.rows
 
     @property
     def full(self) -> bool:
@@ -66,6 +71,14 @@ class Grid:
             marks |= ~self.mask * np.uint8(SKIP)
         return marks
 
+    def tokens(self) -> "Tokens":
+        """Without regard to `reverse`."""
+        rows, times = np.nonzero(self.taken().T)
+        if self.starts is None or not self.steps:
+            return Tokens(times, rows, np.zeros_like(rows), np.zeros(self.rows, dtype=np.int64))
+        seen = (self.starts & self.inside()).cumsum(0)
+        return Tokens(times, rows, seen[times, rows], seen[-1])
+
     def new_sequence(self, features: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A `[steps, rows, ...]` result that is contiguous in the caller's order and zero where no step writes."""
         shape = (self.steps, self.rows, *features)
@@ -77,63 +90,59 @@ class Grid:
         return tensor if self.full else tensor.zero_()
 
 
-def read_lengths(lengths: Any, steps: int, rows: int) -> Integers | None:
-    if lengths is None:
-        return None
-    array = _to_array(lengths, "lengths")
-    if array.dtype.kind not in "iu" and array.size:
-        raise TypeError(
-            f"lengths must hold integers, but holds {array.dtype}; convert it with .long(), "
-            "or pass flags for each step as mask="
+class Ragged:
+    """A list of events, each a step of one row. `x` and `y` are `[events, 1, ...]`, and nothing is padded."""
+
+    __slots__ = ("events", "lengths", "offsets", "rows", "shape", "starts")
+    reverse = batch_first = False
+
+    def __init__(self, lengths: Integers, events: Integers, starts: Flags | None = None) -> None:
+        """`events` are positions in the list: those of row 0 in their order, then those of row 1, and so on."""
+        self.lengths, self.events, self.starts = lengths, events, starts
+        self.offsets = lengths.cumsum() - lengths
+        self.rows, self.shape = len(lengths), (len(events), 1)
+
+    def counts(self) -> Integers:
+        return self.lengths
+
+    def marks(self) -> NDArray[np.uint8] | None:
+        return None if self.starts is None else self.starts[:, None] * np.uint8(START)
+
+    def tokens(self) -> "Tokens":
+        columns = np.zeros_like(self.events)
+        if self.starts is None:
+            return Tokens(self.events, columns, columns, np.zeros_like(self.lengths))
+        seen = np.concatenate([[0], self.starts[self.events].cumsum()])
+        before = seen[self.offsets]
+        return Tokens(
+            self.events, columns, seen[1:] - before.repeat(self.lengths), seen[self.offsets + self.lengths] - before
         )
-    if array.shape != (rows,):
-        raise ValueError(
-            f"lengths must have shape [{rows}], one for each row of x, but has shape {list(array.shape)}; "
-            "if rows and steps are swapped, check batch_first"
-        )
-    if rows and (array.min() < 0 or array.max() > steps):
-        row = int(np.flatnonzero((array < 0) | (array > steps))[0])
-        raise ValueError(
-            f"lengths must lie between 0 and the {steps} steps of x, but lengths[{row}] is {array[row]}; "
-            "pad x to the longest row, or clamp lengths"
-        )
-    return array.astype(np.int64)
+
+    def packed(self) -> tuple[Integers, list[int], Integers]:
+        """The rows by falling length; how many take a first step, a second, and so on; and those steps' events."""
+        order = np.argsort(-self.lengths, kind="stable")
+        sizes = self.rows - np.bincount(self.lengths)[:-1].cumsum()
+        ranks = np.arange(len(sizes)).repeat(sizes)
+        return order, sizes.tolist(), self.events[self.offsets[order][ranges(0, sizes)] + ranks]
+
+    def new_sequence(self, features: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty((*self.shape, *features), dtype=dtype, device=device)
 
 
-def read_flags(flags: Any, name: str, steps: int, rows: int, batch_first: bool) -> Flags | None:
-    if flags is None:
-        return None
-    array = _to_array(flags, name)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold bools, or numbers that are all 0 or 1, but holds {array.dtype}")
-    axes, expected = ("[B, T]", (rows, steps)) if batch_first else ("[T, B]", (steps, rows))
-    if array.shape != expected:
-        advice = "transpose it" if array.shape == expected[::-1] else "give one flag for each step of each row"
-        raise ValueError(
-            f"{name} must have shape {axes} = {list(expected)} like x, but has shape {list(array.shape)}; {advice}"
-        )
-    if array.dtype.kind != "b":
-        wrong = (array != 0) & (array != 1)
-        if wrong.any():
-            where = [int(index) for index in np.argwhere(wrong)[0]]
-            raise ValueError(
-                f"{name} must hold bools, or numbers that are all 0 or 1, but {name}{where} is "
-                f"{array[tuple(where)]}; pass a comparison such as {name} > 0"
-            )
-    return np.ascontiguousarray((array.T if batch_first else array) != 0)
+Layout = Grid | Ragged
 
 
-def _to_array(value: Any, name: str) -> NDArray[Any]:
-    try:
-        if not isinstance(value, torch.Tensor):
-            return np.asarray(value)
-        try:
-            return value.numpy(force=True)
-        except (RuntimeError, TypeError):
-            # bfloat16 has no NumPy type, and a tensor made inside torch.func has no memory of its own.
-            return np.asarray(value.tolist()).reshape(value.shape)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be a list, an array or a dense tensor whose values can be read, but reading it "
-            f"failed: {error}"
-        ) from error
+class Tokens(NamedTuple):
+    """Those of row 0 in their order, then those of row 1, and so on."""
+
+    times: Integers  # with `columns`, the index into `x`
+    columns: Integers
+    starts_so_far: Integers  # in its row, up to and with this step
+    starts_in_all: Integers  # for each row
+
+
+def ranges(firsts: Integers | int, counts: Integers) -> Integers:
+    """`range(first, first + count)` for each pair, end to end."""
+    ends = counts.cumsum()
+    shifts: Integers = (firsts + counts - ends).repeat(counts)
+    return np.arange(len(shifts)) + shifts

@@ -8,11 +8,41 @@ from torch import Tensor, nn
 
 from anyrnn._cell.call import Form, Operands, Stepped, take_step
 from anyrnn._cell.probe import check_fit, first_step
-from anyrnn._layout import Flags, Grid
+from anyrnn._layout import Flags, Grid, Layout, Ragged
 
 
-def run_reference(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
-    """Calls the cell once for each step, on the rows that take it. The outputs are `[T, B, ...]`."""
+def run_reference(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> Stepped:
+    """Calls the cell once for each step, on the rows that take it. The outputs are laid out like the inputs."""
+    if isinstance(layout, Grid):
+        return _run_grid(cell, form, operands, layout)
+    return _run_ragged(cell, form, operands, layout)
+
+
+def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged) -> Stepped:
+    """Rows are sorted by falling length, so that a step costs only what its own rows do."""
+    if not layout.shape[0]:
+        return _without_steps(cell, form, operands, layout, operands.state)
+    order, sizes, events = layout.packed()
+    inputs = [leaf.squeeze(1).split(sizes) for leaf in _take(operands.inputs, torch.from_numpy(events))]
+    starts = None if layout.starts is None else np.split(layout.starts[events], np.cumsum(sizes))
+    state = _take(operands.state, torch.from_numpy(order))
+    initial = _take(operands.initial, torch.from_numpy(order)) or [torch.zeros_like(leaf) for leaf in state]
+    outputs, ended = [], []
+    for k, size in enumerate(sizes):
+        if size < len(state[0]):
+            ended.append([leaf[size:] for leaf in state])
+            state, initial = ([leaf[:size] for leaf in leaves] for leaves in (state, initial))
+        if starts is not None:
+            state = _select(starts[k], initial, state)
+        stepped = (take_step if k else first_step)(cell, form, [parts[k] for parts in inputs], state)
+        outputs.append(stepped.outputs)
+        state = stepped.state
+    y = _take([torch.cat(parts).unsqueeze(1) for parts in zip(*outputs)], torch.from_numpy(events.argsort()))
+    state = _take([torch.cat(parts) for parts in zip(state, *reversed(ended))], torch.from_numpy(order.argsort()))
+    return Stepped(_tie(y, operands.initial), stepped.structure, _tie(state, operands.initial))
+
+
+def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
     inside, taken = grid.inside(), grid.taken()
     inputs = [leaf.unbind(0) for leaf in operands.inputs]
     initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state]
@@ -76,9 +106,9 @@ class _Outputs:
         return [self._time_first(torch.stack(leaf, int(self._grid.batch_first))) for leaf in zip(*steps)]
 
 
-def _without_steps(cell: nn.Module, form: Form, operands: Operands, grid: Grid, state: list[Tensor]) -> Stepped:
-    stepped = check_fit(cell, form, operands, grid)
-    y = [grid.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs]
+def _without_steps(cell: nn.Module, form: Form, operands: Operands, layout: Layout, state: list[Tensor]) -> Stepped:
+    stepped = check_fit(cell, form, operands, layout)
+    y = [layout.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs]
     sources = [*operands.inputs, *operands.initial, *cell.parameters()]
     return Stepped(_tie(y, sources), stepped.structure, _tie([leaf.clone() for leaf in state], sources))
 

@@ -46,7 +46,8 @@ def scan(
     Steps not taken give zeros in `y`, and their `x` has no effect even when it is NaN.
 
     Args:
-        cell: A module that takes one step, as `state = cell(x, state)` or `output, state = cell(x, state)`.
+        cell: A module that takes one step, as `state = cell(x, state)` or `output, state = cell(x, state)`,
+            or a one-directional `nn.LSTM`, `GRU` or `RNN`, whose state is then `[B, layers, size]`.
         x: `[T, B, ...]`: a tensor, or a tuple, named tuple or dict of them.
         state: `[B, ...]`, nested as the cell takes it. By default `cell.initial_state(B)`, or else zeros.
         lengths: `[B]` integers, as a list, array or tensor.
@@ -73,5 +74,5 @@ def _scan(cell: nn.Module, x: Any, state: Any, backend: str, **options: Any) -> 
 
 def as_given(call: Call, stepped: Stepped) -> tuple[Any, Any]:
     """The results, nested and laid out like the arguments."""
-    outputs = [leaf.transpose(0, 1) for leaf in stepped.outputs] if call.grid.batch_first else stepped.outputs
+    outputs = [leaf.transpose(0, 1) for leaf in stepped.outputs] if call.layout.batch_first else stepped.outputs
     return _tree.unflatten(stepped.structure, outputs), _tree.unflatten(call.form.state, stepped.state)

@@ -21,6 +21,10 @@ LEAF = Structure(Tensor)
 NOTHING = Structure(type(None))
 
 
+def pair(first: Structure, second: Structure) -> Structure:
+    return Structure(tuple, (), (first, second))
+
+
 def flatten(tree: Any, name: str) -> tuple[list[Tensor], Structure]:
     """`name` is what an error calls the tree."""
     leaves: list[Tensor] = []
@@ -63,6 +67,14 @@ def flatten_like(structure: Structure, tree: Any) -> list[Tensor] | None:
             return None
         leaves += found
     return leaves
+
+
+def leaf_order(old: Structure, new: Structure) -> list[int] | None:
+    """For each leaf of `new`, its position in `old`. None if they differ in more than types and the order of keys."""
+    marks = [Tensor() for _ in paths(old, "")]
+    positions = {id(mark): position for position, mark in enumerate(marks)}
+    reordered = flatten_like(new, unflatten(old, marks))
+    return None if reordered is None else [positions[id(mark)] for mark in reordered]
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyrnn._cell.call import Operands
 from anyrnn._compiler.partition import Sweep
-from anyrnn._layout import Grid
+from anyrnn._layout import Layout
 
 
 @dataclass(slots=True)
@@ -39,10 +39,16 @@ class Runner(Protocol):
     name: str
 
     def forward(
-        self, grid: Grid, weights: dict[int, Tensor], operands: Operands
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands
     ) -> tuple[list[Tensor], list[Tensor], Tape]:
         """The outputs and the final state."""
 
     def backward(
-        self, sweep: Sweep, grid: Grid, tape: Tape, weights: dict[int, Tensor], operands: Operands, upstream: Upstream
+        self,
+        sweep: Sweep,
+        layout: Layout,
+        tape: Tape,
+        weights: dict[int, Tensor],
+        operands: Operands,
+        upstream: Upstream,
     ) -> Gradients: ...

@@ -1,17 +1,14 @@
 """Runs the stages of a sweep with torch ops: on any device, in float64, and for cells too wide for a kernel.
 
-The steps that are taken are packed as in a PackedSequence: rows by falling count, so that the rows still
-active at a row's k-th step are a prefix. The stages outside the loop run on blocks of such tokens at once.
+The stages outside the loop run on whole blocks of packed tokens at once.
 """
 
-import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from anyrnn._backends.packing import Block, Boundary, Packing
 from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
@@ -19,69 +16,10 @@ from anyrnn._cell.samples import Slot
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
-from anyrnn._layout import DETACH, SKIP, START, Grid
+from anyrnn._layout import Layout
 
 # Bounds the memory of a block's temporaries.
 BLOCK_ELEMENTS = 1 << 22
-
-
-class _Boundary(NamedTuple):
-    """What the flags since a row's last step come to, as `[rows]` bools; None where no row has the flag."""
-
-    start: Tensor | None
-    detach: Tensor | None
-
-
-class _Block(NamedTuple):
-    times: Tensor
-    rows: Tensor
-    sizes: list[int]  # of its steps
-    boundaries: list[_Boundary]
-
-
-class _Packing:
-    def __init__(self, grid: Grid, block_tokens: int, device: torch.device) -> None:
-        counts = grid.counts()
-        order = np.argsort(-counts, kind="stable")
-        self.order = torch.from_numpy(order).to(device)
-        self.restore = torch.from_numpy(np.argsort(order)).to(device)
-        self._device = device
-
-        # Arrays below are [steps + 1, rows], in the order of the walk, with one more step for the row's end.
-        walk = np.arange(grid.steps + 1)[:, None]
-        lengths = np.full(grid.rows, grid.steps) if grid.lengths is None else grid.lengths[order]
-        times = lengths - 1 - walk if grid.reverse else np.broadcast_to(walk, (len(walk), grid.rows))
-        inside = walk < lengths
-        marks = np.zeros(inside.shape, dtype=np.uint8)
-        if (given := grid.marks()) is not None:
-            marks[inside] = given[times[inside], np.broadcast_to(order, inside.shape)[inside]]
-        taken = inside & (marks & SKIP == 0)
-
-        def latest(events: np.ndarray) -> np.ndarray:
-            return np.maximum.accumulate(np.where(events, walk, -1), axis=0)
-
-        previous = np.concatenate([np.full((1, grid.rows), -1), latest(taken)[:-1]])
-        started = latest(marks & START != 0)
-        start = started > previous
-        detach = latest(marks & DETACH != 0) > np.maximum(previous, started)
-        self.end = self._boundary(start[-1], detach[-1])
-
-        ranks = np.cumsum(taken, axis=0)[taken] - 1
-        tokens = np.argsort(ranks * grid.rows + np.nonzero(taken)[1])
-        columns = [array[taken][tokens] for array in (times, np.broadcast_to(order, taken.shape), start, detach)]
-        sizes = np.bincount(ranks).tolist()
-        edges = [0, *itertools.accumulate(sizes)]
-        self.blocks = []
-        for _, group in itertools.groupby(range(len(sizes)), lambda step: edges[step] // block_tokens):
-            steps = list(group)
-            where = [
-                torch.from_numpy(column[edges[steps[0]] : edges[steps[-1] + 1]]).to(device) for column in columns[:2]
-            ]
-            boundaries = [self._boundary(*(column[edges[k] : edges[k + 1]] for column in columns[2:])) for k in steps]
-            self.blocks.append(_Block(where[0], where[1], [sizes[k] for k in steps], boundaries))
-
-    def _boundary(self, *flags: np.ndarray) -> _Boundary:
-        return _Boundary(*(torch.from_numpy(rows).to(self._device) if rows.any() else None for rows in flags))
 
 
 class _Stages:
@@ -99,9 +37,9 @@ class _Stages:
     def shared(self, weights: dict[int, Tensor]) -> Values:
         return self.once({node: weights[node.params[1]].reshape(node.shape) for node in self.sweep.weights})
 
-    def steps(self, shared: Values, block: _Block, values: Values) -> Iterator[tuple[Values, int, _Boundary]]:
+    def steps(self, shared: Values, block: Block, values: Values) -> Iterator[tuple[Values, int, Boundary]]:
         """Runs a block's stages on `values`, yielding at each step for the caller to run the loop stage."""
-        self.before(values, len(block.rows))
+        self.before(values, len(block.columns))
         pieces = {node: values[node].split(block.sizes) for node in self._into_loop}
         kept: dict[Node, list[Tensor]] = {node: [] for node in self._out_of_loop}
         order = slice(None, None, -1 if self.sweep.backward else 1)
@@ -111,7 +49,27 @@ class _Stages:
             for node, parts in kept.items():
                 parts.append(step[node])
         values.update({node: torch.cat(parts[order]) for node, parts in kept.items()})
-        self.after(values, len(block.rows))
+        self.after(values, len(block.columns))
+
+
+class _Carry:
+    """Rows that wait are set aside, so that a step costs only what its own rows do."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.active = rows
+        self._waiting: list[Tensor] = []  # the last of these follows the active rows
+
+    def first(self, size: int) -> Tensor:
+        """Makes so many rows the active ones."""
+        if size != len(self.active):
+            parts = [self.active]
+            while sum(map(len, parts)) < size:
+                parts.append(self._waiting.pop())
+            if (spare := sum(map(len, parts)) - size) > 0:
+                self._waiting.append(parts[-1][-spare:])
+                parts[-1] = parts[-1][:-spare]
+            self.active = torch.cat(parts)
+        return self.active
 
 
 class StagedRunner:
@@ -137,47 +95,53 @@ class StagedRunner:
         return self._stages[sweep]
 
     def forward(
-        self, grid: Grid, weights: dict[int, Tensor], operands: Operands
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands
     ) -> tuple[list[Tensor], list[Tensor], Tape]:
         sweep = self._program.forward
         stages = self._stages_of(sweep)
-        packing = _Packing(grid, self._block_tokens, self._device)
+        packing = Packing(layout, self._block_tokens, self._device)
         shared = stages.shared(weights)
-        outputs = [grid.new_sequence(*slot) for slot in self._output_slots]
+        outputs = [layout.new_sequence(*slot) for slot in self._output_slots]
         nodes = self._program.step.state
-        carry = [_rows(leaf[packing.order], node) for leaf, node in zip(operands.state, nodes)]
+        carry = [_Carry(_rows(leaf[packing.order], node)) for leaf, node in zip(operands.state, nodes)]
         fresh = [_rows(leaf[packing.order], node) for leaf, node in zip(operands.initial, nodes)] or [
-            torch.zeros_like(c) for c in carry
+            torch.zeros_like(c.active) for c in carry
         ]
         tape = []
         for block in packing.blocks:
             values = {**shared, **_gather(sweep, {"inputs": operands.inputs}, block)}
             for step, size, boundary in stages.steps(shared, block, values):
                 for position, (entering, _) in sweep.carry.items():
-                    step[entering] = _where(boundary.start, fresh[position][:size], carry[position][:size])
+                    step[entering] = _where(boundary.start, fresh[position][:size], carry[position].first(size))
                 stages.loop(step, size)
                 for position, (_, leaving) in sweep.carry.items():
-                    carry[position] = _with_prefix(carry[position], step[leaving])
+                    carry[position].active = step[leaving]
             _scatter(sweep, values, dict(enumerate(outputs)), block)
             tape += [values[node] for node in sweep.tape]
         final = [
-            _where(packing.end.start, new, old)[packing.restore].reshape(leaf.shape)
+            _where(packing.end.start, new, old.first(layout.rows))[packing.restore].reshape(leaf.shape)
             for new, old, leaf in zip(fresh, carry, operands.state)
         ]
         return outputs, final, Tape(tape, packing)
 
     def backward(
-        self, sweep: Sweep, grid: Grid, tape: Tape, weights: dict[int, Tensor], operands: Operands, upstream: Upstream
+        self,
+        sweep: Sweep,
+        layout: Layout,
+        tape: Tape,
+        weights: dict[int, Tensor],
+        operands: Operands,
+        upstream: Upstream,
     ) -> Gradients:
         stages = self._stages_of(sweep)
-        packing: _Packing = tape.plan
+        packing: Packing = tape.plan
         shared = stages.shared(weights)
-        input_grads = {position: grid.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs}
+        input_grads = {position: layout.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs}
         sums = {node: torch.zeros(node.shape, dtype=node.dtype, device=self._device) for node in sweep.sums}
-        carry: dict[int, Tensor] = {}
+        carry: dict[int, _Carry] = {}
         initial_grads: dict[int, Tensor] = {}
 
-        def cross(position: int, grad: Tensor, boundary: _Boundary) -> Tensor:
+        def cross(position: int, grad: Tensor, boundary: Boundary) -> Tensor:
             """The part of a gradient that goes on to the step before."""
             grad = _where(boundary.detach, 0, grad)
             if boundary.start is not None:
@@ -185,27 +149,26 @@ class StagedRunner:
             return _where(boundary.start, 0, grad)
 
         for position, (entering, _) in sweep.carry.items():
-            initial_grads[position] = Slot(entering.shape, entering.dtype, self._device).zeros(grid.rows)
+            initial_grads[position] = Slot(entering.shape, entering.dtype, self._device).zeros(layout.rows)
             grad = upstream.state[position]
             grad = torch.zeros_like(initial_grads[position]) if grad is None else _rows(grad[packing.order], entering)
-            carry[position] = cross(position, grad, packing.end)
+            carry[position] = _Carry(cross(position, grad, packing.end))
         width = len(sweep.tape)
         for index, block in reversed(list(enumerate(packing.blocks))):
             values = {**shared, **_gather(sweep, {"inputs": operands.inputs, "output_grads": upstream.outputs}, block)}
             values.update(zip(sweep.tape, tape.tensors[index * width : (index + 1) * width]))
             for step, size, boundary in stages.steps(shared, block, values):
                 for position, (entering, _) in sweep.carry.items():
-                    step[entering] = carry[position][:size]
+                    step[entering] = carry[position].first(size)
                 stages.loop(step, size)
                 for position, (_, leaving) in sweep.carry.items():
-                    carry[position] = _with_prefix(carry[position], cross(position, step[leaving], boundary))
+                    carry[position].active = cross(position, step[leaving], boundary)
             _scatter(sweep, values, input_grads, block)
             for node, total in sums.items():
                 total += values[node]
         finished = stages.finish({**shared, **sums})
-        state_grads, initial_grads = (
-            {position: grad[packing.restore] for position, grad in grads.items()} for grads in (carry, initial_grads)
-        )
+        state_grads = {position: grad.first(layout.rows)[packing.restore] for position, grad in carry.items()}
+        initial_grads = {position: grad[packing.restore] for position, grad in initial_grads.items()}
         weight_grads = {position: finished[node] for position, node in sweep.weight_grads.items()}
         return Gradients(weight_grads, input_grads, state_grads, initial_grads)
 
@@ -214,25 +177,21 @@ def _rows(tensor: Tensor, node: Node) -> Tensor:
     return tensor.reshape(len(tensor), *node.shape)
 
 
-def _gather(sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], block: _Block) -> Values:
+def _gather(sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], block: Block) -> Values:
     values = {}
     for node in sweep.inputs:
         role, position = node.params
         sequence = roles[role][position]
         assert sequence is not None
-        values[node] = _rows(sequence[block.times, block.rows], node)
+        values[node] = _rows(sequence[block.times, block.columns], node)
     return values
 
 
-def _scatter(sweep: Sweep, values: Values, sequences: dict[int, Tensor], block: _Block) -> None:
+def _scatter(sweep: Sweep, values: Values, sequences: dict[int, Tensor], block: Block) -> None:
     for position, node in sweep.outputs.items():
         sequence = sequences[position]
-        sequence[block.times, block.rows] = values[node].reshape(len(block.rows), *sequence.shape[2:])
+        sequence[block.times, block.columns] = values[node].reshape(len(block.columns), *sequence.shape[2:])
 
 
 def _where(rows: Tensor | None, chosen: Tensor | int, other: Tensor) -> Tensor:
     return other if rows is None else torch.where(rows.view(-1, *[1] * (other.dim() - 1)), chosen, other)
-
-
-def _with_prefix(whole: Tensor, prefix: Tensor) -> Tensor:
-    return prefix if len(prefix) == len(whole) else torch.cat([prefix, whole[len(prefix) :]])

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _PLAIN = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
@@ -38,6 +40,36 @@ def find_obstacle(tensors: Iterable[Tensor], device: torch.device) -> str | None
         if forward_mode and forward_ad.unpack_dual(tensor).tangent is not None:
             return "it is given a dual tensor of forward-mode autograd"
     return None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+@contextlib.contextmanager
+def watching_draws() -> Iterator[list[str]]:
+    """Gathers the names of the ops that draw random numbers."""
+    drawn: list[str] = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, args, kwargs or {}):
+                drawn.append(func.overloadpacket.__name__)
+            return func(*args, **kwargs or {})
+
+    with Watching():  # type: ignore[no-untyped-call]
+        yield drawn
+
+
+def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Ops such as attention are marked as random even when their dropout is off."""
+    given = {argument.name: argument.default_value for argument in op._schema.arguments}
+    given.update(zip(list(given), args), **kwargs)
+    return all(given.get(name, True) not in (0, False) for name in ("dropout_p", "dropout", "train", "training"))
 
 
 @contextlib.contextmanager

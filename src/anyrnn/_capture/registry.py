@@ -80,6 +80,7 @@ class Recognised:
     profile: Profile
     weights: list[Tensor]
     unsettled: str | None = None  # the profile is out of date, because this keeps changing
+    sealed: bool = False  # neither the cell nor the values of its weights can change
 
 
 _lock = threading.RLock()
@@ -104,9 +105,18 @@ def acquaintance(cell: nn.Module) -> Acquaintance:
     return known
 
 
-def recognise(cell: nn.Module, insist: bool) -> Recognised:
-    """With `insist`, the profile is up to date however often the cell changes."""
-    known = acquaintance(cell)
+def seal(cell: nn.Module) -> Recognised:
+    """The profile is shared with no other cell, so what is made from it may hold this one's weights."""
+    profile = Profile(cell)
+    weights = profile.guard(cell)
+    if isinstance(weights, str):
+        return Recognised(profile, [], weights or "an attribute")
+    return Recognised(profile, weights, sealed=True)
+
+
+def recognise(cell: nn.Module, insist: bool, owner: nn.Module | None = None) -> Recognised:
+    """With `insist`, the profile is up to date however often the cell changes. `owner` stands for a passing cell."""
+    known = acquaintance(cell if owner is None else owner)
     known.retraces_left = min(known.retraces_left + 1 / CALLS_PER_RETRACE, MAX_RETRACES)
     last = known.profile
     changed = last.guard(cell) if last else ""

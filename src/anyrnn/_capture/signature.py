@@ -17,3 +17,4 @@ class Signature(NamedTuple):
     inputs_need_grad: tuple[bool, ...]
     weights_need_grad: tuple[bool, ...]
     default_dtype: torch.dtype
+    sealed: bool  # every call brings the same weights, with the same values

@@ -18,6 +18,8 @@ class Form(NamedTuple):
     x: Structure
     context: Structure
     state: Structure
+    # The output becomes `(output, state)`, with the state that the step began from and no gradient through it.
+    reveals_state: bool = False
 
     def input_names(self) -> list[str]:
         return _tree.paths(self.x, "x") + _tree.paths(self.context, "context")
@@ -54,6 +56,14 @@ def invoke(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Any) ->
 
 def take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
     """The cell gets copies, so one that works in place changes neither the caller's tensors nor earlier outputs."""
+    stepped = _take_step(cell, form, inputs, state)
+    if not form.reveals_state:
+        return stepped
+    outputs = stepped.outputs + [leaf.detach() for leaf in state]
+    return Stepped(outputs, _tree.pair(stepped.structure, form.state), stepped.state)
+
+
+def _take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
     given = _tree.unflatten(form.state, [leaf.clone() for leaf in state])
     result = invoke(cell, form, [leaf.clone() for leaf in inputs], given)
     # No result fits both forms: a state cannot nest like a pair that holds itself.

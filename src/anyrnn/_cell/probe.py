@@ -13,7 +13,7 @@ from anyrnn._cell.call import Form, Operands, Stepped, invoke, is_pair, sketch, 
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import trial
 from anyrnn._errors import dtype_name, first_line
-from anyrnn._layout import Grid
+from anyrnn._layout import Layout
 from anyrnn._tree import Structure
 
 # With two rows, `h, c = state` would also unpack a single tensor.
@@ -30,13 +30,13 @@ class ZeroState(NamedTuple):
     slots: tuple[Slot, ...]
 
 
-def check_fit(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
+def check_fit(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> Stepped:
     """One step, with no effect on the cell. Raises if the arguments do not fit it."""
-    taken = grid.taken()
-    if taken.any():
-        time = int(taken.any(1).argmax())
-        rows = np.flatnonzero(taken[time]).tolist()
-        inputs, state = ([leaf[time, rows] for leaf in operands.inputs], [leaf[rows] for leaf in operands.state])
+    counts = layout.counts()
+    if rows := np.flatnonzero(counts).tolist():
+        tokens, firsts = layout.tokens(), (counts.cumsum() - counts)[rows]
+        inputs = [leaf[tokens.times[firsts], tokens.columns[firsts]] for leaf in operands.inputs]
+        state = [leaf[rows] for leaf in operands.state]
     else:
         sampler = Sampler()
         inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
@@ -48,12 +48,16 @@ def _try_out(cell: nn.Module, use: Callable[[nn.Module], _Result]) -> _Result:
     """The user's hooks see a trial only if the cell cannot run without them."""
     if any(module._forward_hooks or module._forward_pre_hooks for module in cell.modules()):
         with contextlib.suppress(*MISFITS), trial(cell, Sampler().weight) as run:
-            for module in run.cell.modules():
-                module._forward_hooks.clear()
-                module._forward_pre_hooks.clear()
-            return use(run.cell)
+            return use(without_hooks(run.cell))
     with trial(cell, Sampler().weight) as run:
         return use(run.cell)
+
+
+def without_hooks(replica: nn.Module) -> nn.Module:
+    for module in replica.modules():
+        module._forward_hooks.clear()
+        module._forward_pre_hooks.clear()
+    return replica
 
 
 def first_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:

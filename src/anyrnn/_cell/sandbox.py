@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.watch import Watch
 
+DRAWS_IN_PYTHON = "it draws random numbers in Python; draw them with torch"
+
 _MISSING = object()
 
 
@@ -61,7 +63,7 @@ def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
         for generator, before_run in zip(watch.generators, draws):
             if pickle.dumps(_get_draws(generator)) != pickle.dumps(before_run):
                 _set_draws(generator, before_run)
-                run.effect = "it draws random numbers in Python; draw them with torch"
+                run.effect = DRAWS_IN_PYTHON
 
 
 def _contents(value: Any, keys: tuple[str, ...] | None) -> dict[Any, Any]:

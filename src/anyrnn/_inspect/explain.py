@@ -56,7 +56,7 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
     capture, runner, reason = choose(call, options.get("backend", "auto"))
     name = type(call.cell).__name__
     if capture is None or runner is None:
-        check_fit(call.cell, call.form, call.operands, call.grid)
+        check_fit(call.cell, call.form, call.operands, call.layout)
         return Explanation(name, "reference", reason)
     program = capture.program
     sweeps = [program.forward, program.backward()] if capture.signature.differentiable else [program.forward]

@@ -3,36 +3,43 @@
 import array
 from collections.abc import Hashable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anyrnn._compiler.ir import Node
 from anyrnn._errors import describe, dtype_name
+from anyrnn._layout import Integers
 
 
 class Arguments:
     """The job of one launch. It keeps alive every tensor that it points into."""
 
-    __slots__ = ("_alive", "_job", "_places")
+    __slots__ = ("_alive", "_places", "job")
 
     def __init__(self, places: dict[Hashable, int], constants: "array.array[int]") -> None:
-        self._places, self._job = places, constants[:]
-        self._alive: list[Tensor] = []
+        self._places, self.job = places, constants[:]
+        self._alive: list[Tensor | Integers] = []
 
     @property
     def address(self) -> int:
-        return self._job.buffer_info()[0]
+        return self.job.buffer_info()[0]
 
     def update(self, numbers: Mapping[Hashable, int]) -> None:
         """A key that the kernel never asked for has no place, and goes to the spare one at the end."""
-        job, place_of = self._job, self._places.get
+        job, place_of = self.job, self._places.get
         for key, number in numbers.items():
             job[place_of(key, -1)] = number
+
+    def integers(self, key: Hashable, numbers: Integers) -> None:
+        numbers = np.ascontiguousarray(numbers, dtype=np.int64)
+        self._alive.append(numbers)
+        self.job[self._places[key]] = numbers.ctypes.data
 
     def whole(self, key: Hashable, tensor: Tensor, size: int, dtype: torch.dtype) -> int:
         """A tensor of `size` elements, to be read in its flat order."""
         tensor = _readable(tensor, dtype, tensor.numel() == size).contiguous()
-        address = self._job[self._places.get(key, -1)] = self._pointer(tensor, size * dtype.itemsize)
+        address = self.job[self._places.get(key, -1)] = self._pointer(tensor, size * dtype.itemsize)
         return address
 
     def given(self, key: Hashable, tensor: Tensor, leading: tuple[int, ...], node: Node) -> None:
@@ -56,9 +63,16 @@ class Arguments:
         self._alive.append(tensor)
         self._place_rows(key, tensor.data_ptr(), tensor, axes)
 
+    def table(self, position: int, tensor: Tensor, node: Node) -> None:
+        """A state table's rows. The caller keeps them alive."""
+        _readable(tensor, node.dtype, tensor.is_contiguous() and tensor.shape[1:].numel() == node.size)
+        self._place_rows(("table", position), tensor.data_ptr(), tensor, 1)
+
     def _place_rows(self, key: Hashable, address: int, tensor: Tensor, axes: int) -> None:
-        job, place, strides, itemsize = self._job, self._places[key], tensor.stride(), tensor.itemsize
-        job[place], job[place + 1], job[place + 2] = (address, strides[axes - 1] * itemsize, strides[0] * itemsize)
+        job, place, strides, itemsize = self.job, self._places[key], tensor.stride(), tensor.itemsize
+        # All rows of a ragged layout share one column.
+        row_stride = strides[axes - 1] * itemsize if tensor.shape[axes - 1] > 1 else 0
+        job[place], job[place + 1], job[place + 2] = address, row_stride, strides[0] * itemsize
 
     def _pointer(self, tensor: Tensor, extent: int) -> int:
         storage, address = tensor.untyped_storage(), tensor.data_ptr()

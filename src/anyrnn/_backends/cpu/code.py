@@ -76,6 +76,9 @@ class Value:
     def __rshift__(self, other: Any) -> "Value":
         return self._apply("ashr", "", other)
 
+    def unsigned_shift(self, bits: int) -> "Value":
+        return self._apply("lshr", "", bits)
+
     def __radd__(self, other: Any) -> "Value":
         return self.like(other) + self
 

@@ -73,7 +73,7 @@ class Frame:
         self._scratch = job.pointer("scratch") + worker * job.number("scratch_bytes")
         self.block_start = code.variable(0)  # the number of the block's first token, within the call
 
-    def share(self, count: int) -> tuple[Value, Value]:
+    def share(self, count: Value | int) -> tuple[Value, Value]:
         """This worker's part of `range(count)`."""
         workers = self.job.number("workers")
         return self.worker * count // workers, (self.worker + 1) * count // workers

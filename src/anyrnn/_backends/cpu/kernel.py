@@ -4,6 +4,7 @@ Its job has three sorts of keys: a shared or summed `Node`, for that value's add
 tensor of rows; and the plain names of the plan, the scratch layout and the launch.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from anyrnn._backends.cpu import fringe, matmul
@@ -20,10 +21,16 @@ PREPARE, RUN, GATHER = "prepare", "run", "gather"
 
 
 def emit_kernel(schedule: Schedule, recorded: bool) -> tuple[Any, JobLayout]:
-    """Three functions of `(first worker, end, job)`. All workers finish one before any begins the next."""
+    """All workers finish one function before any begins the next."""
+    return emit_tasks(
+        schedule, {PREPARE: _prepare, RUN: lambda frame: _Run(frame, Walk(frame, recorded)).emit(), GATHER: _gather}
+    )
+
+
+def emit_tasks(schedule: Schedule, tasks: dict[str, Callable[[Frame], None]]) -> tuple[Any, JobLayout]:
+    """Functions of `(first worker, end, job)`."""
     module, layout = new_module(), JobLayout()
-    phases = {PREPARE: _prepare, RUN: lambda frame: _Run(frame, Walk(frame, recorded)).emit(), GATHER: _gather}
-    for name, emit in phases.items():
+    for name, emit in tasks.items():
         code = Code(module, name, [I64, I64, POINTER])
         first, end, job = code.parameters
         job.raw.add_attribute("noalias")
@@ -34,10 +41,16 @@ def emit_kernel(schedule: Schedule, recorded: bool) -> tuple[Any, JobLayout]:
 
 
 def _prepare(frame: Frame) -> None:
-    """Weights are packed at every call: an optimizer can change them in ways that leave no trace."""
+    """Unless the cell is sealed, weights are packed at every call: an optimizer's change may leave no trace."""
     code, job, schedule = frame.code, frame.job, frame.schedule
     code.clear(frame.scratch("progress"), 8 * len(PROGRESS) * MAX_PHASES)
     code.clear(frame.scratch("accumulators"), schedule.accumulator_bytes)
+    with code.when(job.number("packed").eq(0)):
+        _pack(frame)
+
+
+def _pack(frame: Frame) -> None:
+    code, job, schedule = frame.code, frame.job, frame.schedule
     for weight, offset in schedule.panels.items():
         panels, columns = schedule.split_columns(weight.width, weight.depth)
         source = job.pointer(weight.base) + 4 * weight.start

@@ -2,6 +2,7 @@
 
 import array
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,8 +32,15 @@ def work_per_token(sweep: Sweep) -> int:
     return 256 + sum(math.prod(node.params) if node.op in ("matmul", "outer") else 64 + 8 * node.size for node in nodes)
 
 
+class LaidOut(NamedTuple):
+    """Weights in the form that kernels read."""
+
+    values: Values
+    panels: Tensor
+
+
 class Kernel:
-    def __init__(self, sweep: Sweep, target: Target, recorded: bool) -> None:
+    def __init__(self, sweep: Sweep, target: Target, recorded: bool, sealed: bool) -> None:
         self.schedule = Schedule(sweep.hoisting_only_products(), target.lanes)
         self.module, job = emit_kernel(self.schedule, recorded)
         self._code = jit.load(self.module, target)
@@ -46,6 +54,8 @@ class Kernel:
         self._weights = [node for node in shared if node.op == "input"]
         self._once = Evaluator([node for node in shared if node.op != "input"], memory.CPU)
         self._finish = Evaluator(sweep.finish, memory.CPU)
+        self._sealed = sealed
+        self._laid_out: LaidOut | None = None
 
         pitches = self.schedule.pitches
         self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
@@ -72,15 +82,33 @@ class Kernel:
             plan.tokens + plan.pieces
         )
 
-    def launch(
-        self, arguments: Arguments, plan: Plan, weights: dict[int, Tensor], tape: Tensor | None
-    ) -> dict[int, Tensor]:
-        """Runs the sweep, and gives the gradients of the weights, if any."""
+    def _evaluate(self, weights: dict[int, Tensor]) -> Values:
         values: Values = {}
         for node in self._weights:
             weight = weights[node.params[1]]
             values[node] = weight if weight.shape == node.shape else weight.reshape(node.shape)
-        self._once(values)
+        return self._once(values)
+
+    def laid_out(self, weights: dict[int, Tensor]) -> LaidOut:
+        """Of a sealed cell."""
+        if self._laid_out is None:
+            values, arguments = self._evaluate(weights), self.arguments()
+            panels = memory.allocate(self.schedule.panel_bytes)
+            for node in self._operands:
+                values[node] = values[node].contiguous()
+                arguments.whole(node, values[node], node.size, node.dtype)
+            with memory.scratch(self._scratch_bytes) as start:
+                arguments.update({"panels": panels.data_ptr(), "scratch": start, "workers": 1})
+                self._prepare(1, arguments.address)
+            self._laid_out = LaidOut(values, panels)
+        return self._laid_out
+
+    def launch(
+        self, arguments: Arguments, plan: Plan, weights: dict[int, Tensor], tape: Tensor | None
+    ) -> dict[int, Tensor]:
+        """Runs the sweep, and gives the gradients of the weights, if any."""
+        laid_out = self.laid_out(weights) if self._sealed else None
+        values = dict(laid_out.values) if laid_out else self._evaluate(weights)
         for node in self._operands:
             arguments.whole(node, values[node], node.size, node.dtype)
         sums = self.schedule.accumulators
@@ -102,11 +130,13 @@ class Kernel:
             )
 
         unfinished = array.array("q", [0])
-        panel_bytes, workers, job = self.schedule.panel_bytes, plan.workers, arguments.address
+        panel_bytes, workers, job = 0 if laid_out else self.schedule.panel_bytes, plan.workers, arguments.address
         with memory.scratch(panel_bytes + workers * self._scratch_bytes) as start:
             arguments.update(
                 {"panels": start, "scratch": start + panel_bytes, "unfinished": unfinished.buffer_info()[0]}
             )
+            if laid_out:
+                arguments.update({"panels": laid_out.panels.data_ptr(), "packed": 1})
             self._prepare(workers, job)
             for phase in range(plan.phases)[:: -1 if self.schedule.sweep.backward else 1]:
                 arguments.update({"phase": phase})

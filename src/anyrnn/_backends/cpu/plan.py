@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyrnn._layout import Grid, Integers
+from anyrnn._layout import Grid, Integers, Layout
 
 MAX_PHASES = 2
 # A second phase must take this share off the busiest worker, and this many times the cost of waking one.
@@ -44,7 +44,7 @@ class Plan:
         parts = {**pieces._asdict(), "token_bounds": token_bounds, "lengths": lengths}
         self._table = np.concatenate(list(parts.values()), dtype=np.int64)
         starts = itertools.accumulate((8 * len(part) for part in parts.values()), initial=self._table.ctypes.data)
-        self.arguments: dict[Hashable, int] = {"batch": self.rows, "workers": self.workers}
+        self.arguments: dict[Hashable, int] = {"workers": self.workers}
         self.arguments.update(zip(parts, starts))
 
 
@@ -93,16 +93,15 @@ def _hand_over(whole: Pieces, workers: int) -> Pieces | None:
     return Pieces._make([*table.T, [0, *itertools.accumulate(map(len, runs))]])
 
 
-def make_plan(grid: Grid, most_workers: int, tokens_per_worker: int) -> Plan:
+def make_plan(layout: Layout, most_workers: int, tokens_per_worker: int) -> Plan:
     """`tokens_per_worker` is the least that is worth waking a thread for."""
-    counts = None if grid.full else grid.counts()
-    tokens = grid.steps * grid.rows if counts is None else int(counts.sum())
-    workers = max(min(most_workers, grid.rows, tokens // tokens_per_worker), 1)
+    steps, rows = layout.shape[0], layout.rows
+    counts = None if isinstance(layout, Grid) and layout.full else layout.counts()
+    tokens = steps * rows if counts is None else int(counts.sum())
+    workers = max(min(most_workers, rows, tokens // tokens_per_worker), 1)
     if counts is None:
-        return _full_plan(grid.steps, grid.rows, workers, tokens_per_worker)
-    return Plan(
-        np.full(grid.rows, grid.steps) if grid.lengths is None else grid.lengths, counts, workers, tokens_per_worker
-    )
+        return _full_plan(steps, rows, workers, tokens_per_worker)
+    return Plan(np.full(rows, steps) if layout.lengths is None else layout.lengths, counts, workers, tokens_per_worker)
 
 
 @functools.lru_cache(maxsize=8)

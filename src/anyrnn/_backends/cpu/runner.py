@@ -11,6 +11,7 @@ from anyrnn._backends.cpu.arguments import Arguments
 from anyrnn._backends.cpu.launch import Kernel, work_per_token
 from anyrnn._backends.cpu.plan import make_plan
 from anyrnn._backends.cpu.pointwise import has_kernel
+from anyrnn._backends.cpu.stepper import Stepper
 from anyrnn._backends.cpu.target import host
 from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._capture.capture import Capture
@@ -19,7 +20,7 @@ from anyrnn._cell.samples import Slot
 from anyrnn._compiler.ir import Kind, ancestors
 from anyrnn._compiler.partition import Sweep
 from anyrnn._errors import NotFusable, dtype_name
-from anyrnn._layout import Grid
+from anyrnn._layout import Layout, Ragged
 
 # Less forward work than this, in multiply-adds, is done before another thread has woken.
 WORK_PER_WORKER = 400_000
@@ -39,68 +40,89 @@ class CpuRunner:
         _require_kernels(capture)
         self._target = host()
         self._kernels: dict[Sweep, Kernel] = {}
+        self._stepper: Stepper | None = None
         self._tokens_per_worker = -(-WORK_PER_WORKER // work_per_token(self._program.forward))
         matrix_bytes = self.kernel(self._program.forward).schedule.panel_bytes
-        self._wide = matrix_bytes > WIDE_BYTES
+        self._wide = matrix_bytes > WIDE_BYTES and not self._signature.sealed
         self._most_workers = max(MAX_SUM_BYTES // (matrix_bytes + 1), 2)
 
     def kernel(self, sweep: Sweep) -> Kernel:
         if sweep not in self._kernels:
-            self._kernels.setdefault(sweep, Kernel(sweep, self._target, self._signature.differentiable))
+            kernel = Kernel(sweep, self._target, self._signature.differentiable, self._signature.sealed)
+            self._kernels.setdefault(sweep, kernel)
         return self._kernels[sweep]
 
-    def drawback(self, grid: Grid) -> str | None:
+    def stepper(self, weights: dict[int, Tensor]) -> Stepper:
+        """For a sealed cell, without gradients."""
+        if self._stepper is None:
+            kernel = self.kernel(self._program.forward)
+            self._stepper = Stepper(kernel.schedule, kernel.laid_out(weights), self._target, self._tokens_per_worker)
+        return self._stepper
+
+    def drawback(self, layout: Layout) -> str | None:
         """Why torch's own products would be faster for this call."""
-        if self._wide and grid.steps <= SHORT_STEPS and grid.steps * grid.rows <= SHORT_TOKENS:
+        steps, rows = layout.shape
+        if self._wide and steps <= SHORT_STEPS and steps * rows <= SHORT_TOKENS:
             return "the call is too short to repay packing such large weights"
         return None
 
     def forward(
-        self, grid: Grid, weights: dict[int, Tensor], operands: Operands
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands
     ) -> tuple[list[Tensor], list[Tensor], Tape]:
         sweep = self._program.forward
         kernel = self.kernel(sweep)
-        plan = make_plan(grid, min(threads.available(), self._most_workers), self._tokens_per_worker)
+        plan = make_plan(layout, min(threads.available(), self._most_workers), self._tokens_per_worker)
         arguments = kernel.arguments()
-        outputs = [grid.new_sequence(*slot) for slot in self._output_slots]
-        _add_sequences(arguments, sweep, grid, {"inputs": operands.inputs}, enumerate(outputs))
-        final = self._add_carry(arguments, sweep, grid, operands.state)
+        outputs = [layout.new_sequence(*slot) for slot in self._output_slots]
+        _add_sequences(arguments, sweep, layout, {"inputs": operands.inputs}, enumerate(outputs))
+        final = self._add_carry(arguments, sweep, layout, operands.state)
         for position, leaf in enumerate(operands.initial):
-            arguments.given(("initial", position), leaf, (grid.rows,), sweep.carry[position][0])
-        marks = grid.marks()
-        arguments.update({"marks": 0 if marks is None else marks.ctypes.data, "reverse": grid.reverse})
+            arguments.given(("initial", position), leaf, (layout.rows,), sweep.carry[position][0])
+        arguments.update({"reverse": layout.reverse})
+        if (marks := layout.marks()) is not None:
+            columns = layout.shape[1]
+            arguments.update({"marks": marks.ctypes.data, "marks_per_step": columns, "marks_per_row": columns > 1})
+        if isinstance(layout, Ragged):
+            arguments.integers("events", layout.events)
+            arguments.integers("offsets", layout.offsets)
         tape = memory.allocate(kernel.tape_bytes(plan)) if self._signature.differentiable else None
         kernel.launch(arguments, plan, weights, tape)
         return outputs, list(final.values()), Tape([] if tape is None else [tape], plan)
 
     def backward(
-        self, sweep: Sweep, grid: Grid, tape: Tape, weights: dict[int, Tensor], operands: Operands, upstream: Upstream
+        self,
+        sweep: Sweep,
+        layout: Layout,
+        tape: Tape,
+        weights: dict[int, Tensor],
+        operands: Operands,
+        upstream: Upstream,
     ) -> Gradients:
         kernel = self.kernel(sweep)
         arguments = kernel.arguments()
-        input_grads = {position: grid.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs}
+        input_grads = {position: layout.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs}
         _add_sequences(
-            arguments, sweep, grid, {"inputs": operands.inputs, "output_grads": upstream.outputs}, input_grads.items()
+            arguments, sweep, layout, {"inputs": operands.inputs, "output_grads": upstream.outputs}, input_grads.items()
         )
-        state_grads = self._add_carry(arguments, sweep, grid, upstream.state)
+        state_grads = self._add_carry(arguments, sweep, layout, upstream.state)
         initial_grads = {}
         for position, leaf in enumerate(operands.initial):
             if leaf.requires_grad and position in sweep.carry:
-                initial_grads[position] = self._signature.state[position].zeros(grid.rows)
+                initial_grads[position] = self._signature.state[position].zeros(layout.rows)
                 arguments.own(("initial", position), initial_grads[position], 1)
         weight_grads = kernel.launch(arguments, tape.plan, weights, tape.tensors[0])
         return Gradients(weight_grads, input_grads, state_grads, initial_grads)
 
     def _add_carry(
-        self, arguments: Arguments, sweep: Sweep, grid: Grid, first: Sequence[Tensor | None]
+        self, arguments: Arguments, sweep: Sweep, layout: Layout, first: Sequence[Tensor | None]
     ) -> dict[int, Tensor]:
         """Gives the tensors that the last carry will be written to."""
         last = {}
         for position, (node, _) in sweep.carry.items():
             if (leaf := first[position]) is not None:
-                arguments.given(("first_carry", position), leaf, (grid.rows,), node)
+                arguments.given(("first_carry", position), leaf, (layout.rows,), node)
             slot = Slot(node.shape, node.dtype, memory.CPU) if sweep.backward else self._signature.state[position]
-            last[position] = slot.empty(grid.rows)
+            last[position] = slot.empty(layout.rows)
             arguments.own(("last_carry", position), last[position], 1)
         return last
 
@@ -108,13 +130,13 @@ class CpuRunner:
 def _add_sequences(
     arguments: Arguments,
     sweep: Sweep,
-    grid: Grid,
+    layout: Layout,
     given: Mapping[str, Sequence[Any]],
     results: Iterable[tuple[int, Tensor]],
 ) -> None:
     for node in sweep.inputs:
         role, position = node.params
-        arguments.given(node.params, given[role][position], (grid.steps, grid.rows), node)
+        arguments.given(node.params, given[role][position], layout.shape, node)
     for position, result in results:
         arguments.own(("results", position), result, 2)
 

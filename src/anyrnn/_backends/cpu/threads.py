@@ -37,10 +37,10 @@ class Task:
 
     def __init__(self, address: int) -> None:
         self._address = address
-        self._call = _Task(address)
+        self.call = _Task(address)
 
     def __call__(self, workers: int, job: int) -> None:
         if workers == 1 or available() == 1:
-            self._call(0, workers, job)
+            self.call(0, workers, job)
         elif _parallel_for()(0, workers, 1, self._address, job):
             raise RuntimeError("torch could not start its threads")

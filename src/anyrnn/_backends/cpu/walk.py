@@ -6,6 +6,7 @@ whenever that is, so its rows are the tile's first few.
 
 Forward reads the flags and leaves a *record* for each token: its time, and what the flags since the row's
 last step come to. A row has one more record for the flags behind its last step. Backward reads only those.
+In a ragged layout, a token's time is its position in the list of events.
 """
 
 from collections.abc import Iterator
@@ -141,8 +142,11 @@ class Walk:
             only_while(cursor < length)
             cursors[place] = cursor + 1
             time.value = job.number("reverse").ne(0).choose(length - 1 - cursor, cursor)
+            with code.when(job.number("events").ne(0)):
+                time.value = job.pointer("events")[job.pointer("offsets")[row] + time.value]
             only_while(job.number("marks").ne(0))
-            mark = (job.pointer("marks") + (time.value * job.number("batch") + row)).load(I8).convert("zext", I64)
+            position = time.value * job.number("marks_per_step") + row * job.number("marks_per_row")
+            mark = (job.pointer("marks") + position).load(I8).convert("zext", I64)
             # A start brings a new state, which earlier detaches have no hold on; a later one cuts it too.
             flags.value = (mark & START).ne(0).choose(START, flags.value | mark & DETACH)
             only_while((mark & SKIP).ne(0))

@@ -1,0 +1,123 @@
+"""One step of a sealed cell, with no gradient, on rows of a state table that are read and written in place."""
+
+import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anyrnn._backends.cpu import jit, memory, threads
+from anyrnn._backends.cpu.arguments import Arguments
+from anyrnn._backends.cpu.frame import Frame, scratch_layout
+from anyrnn._backends.cpu.kernel import emit_tasks
+from anyrnn._backends.cpu.launch import LaidOut
+from anyrnn._backends.cpu.passes import emit_stage
+from anyrnn._backends.cpu.schedule import CACHE_LINE, Schedule
+from anyrnn._backends.cpu.target import Target
+from anyrnn._compiler.ir import Node
+from anyrnn._layout import Integers
+
+TILE_ROWS = 48
+# The rows of a large table lie far apart, so each is asked for this many rows early.
+ROWS_AHEAD = 4
+MAX_PREFETCH_BYTES = 1024
+
+
+class Stepper:
+    def __init__(self, schedule: Schedule, weights: LaidOut, target: Target, rows_per_worker: int) -> None:
+        module, job = emit_tasks(schedule, {"step": _emit_step})
+        self._code = jit.load(module, target)
+        self.task = threads.Task(self._code.addresses["step"])
+        self.sweep, self.places, self._rows_per_worker = schedule.sweep, job.places, rows_per_worker
+        layout = scratch_layout(schedule, TILE_ROWS, TILE_ROWS)
+        self.scratch_bytes = layout["scratch_bytes"]
+        self._weights, self._base = weights, Arguments(job.places, array.array("q", bytes(8 * (job.size + 1))))
+        self._base.update({**layout, "panels": weights.panels.data_ptr()})
+        for node in job.places:
+            if isinstance(node, Node):
+                self._base.whole(node, weights.values[node], node.size, node.dtype)
+
+    def workers(self, rows: int) -> int:
+        return 1 if rows < 2 * self._rows_per_worker else min(rows // self._rows_per_worker, threads.available())
+
+    def bind(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        table: Sequence[Tensor],
+        slots: Integers,
+        update: bool,
+    ) -> Arguments:
+        """`slots` are distinct rows of `table`. The job does not keep the table alive, which must be free to grow."""
+        arguments, rows = Arguments(self.places, self._base.job), len(slots)
+        for node in self.sweep.inputs:
+            arguments.given(node.params, inputs[node.params[1]], (rows,), node)
+        for position, output in enumerate(outputs):
+            arguments.own(("results", position), output, 1)
+        for position, (node, _) in self.sweep.carry.items():
+            arguments.table(position, table[position], node)
+        arguments.integers("slots", slots)
+        arguments.update({"rows": rows, "update": update})
+        return arguments
+
+    def run(self, arguments: Arguments, rows: int) -> None:
+        workers = self.workers(rows)
+        with memory.scratch(workers * self.scratch_bytes) as start:
+            arguments.update({"scratch": start, "workers": workers})
+            self.task(workers, arguments.address)
+
+
+class Repeater:
+    """A bound step on one thread, to be taken again and again on other inputs and outputs of the same shapes."""
+
+    def __init__(self, stepper: Stepper, arguments: Arguments, x: Tensor, y: Tensor) -> None:
+        """`x` and `y` are the only input and output, and contiguous."""
+        self._stepper, self._arguments, self._scratch = stepper, arguments, memory.allocate(stepper.scratch_bytes)
+        arguments.update({"scratch": self._scratch.data_ptr(), "workers": 1})
+        self._job, self._address, self._call = arguments.job, arguments.address, stepper.task.call
+        self._x_place, self._y_place = stepper.places.get(("inputs", 0), -1), stepper.places["results", 0]
+        self._shape, self._dtype, self._nbytes, self._y = x.shape, x.dtype, x.nbytes, torch.empty_like(y)
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """None if `x` is not plain memory of the same shape."""
+        if x.shape != self._shape or x.dtype is not self._dtype or not x.is_cpu or not x.is_contiguous() or x.is_neg():
+            return None
+        address, storage = x.data_ptr(), x.untyped_storage()
+        if not address or address + self._nbytes > storage.data_ptr() + storage.nbytes():
+            return None
+        y = torch.empty_like(self._y)
+        self._job[self._x_place], self._job[self._y_place] = address, y.data_ptr()
+        self._call(0, 1, self._address)
+        return y
+
+
+def _emit_step(frame: Frame) -> None:
+    code, job, sweep = frame.code, frame.job, frame.schedule.sweep
+    first, end = frame.share(job.number("rows"))
+    slots = job.pointer("slots")
+    with code.loop(end, first, TILE_ROWS) as top:
+        size = (end - top).at_most(TILE_ROWS)
+
+        def move(node: Node, key: tuple[str, int], inward: bool) -> None:
+            start, pitch = frame.address(node, 0)
+            with code.loop(size) as place:
+                row = top + place
+                outside = job.row(key, slots[row] if key[0] == "table" else row)
+                if inward and key[0] == "table":
+                    later = job.row(key, slots[(row + ROWS_AHEAD).at_most(end - 1)])
+                    for offset in range(0, min(node.nbytes, MAX_PREFETCH_BYTES), CACHE_LINE):
+                        code.prefetch(later + offset)
+                inside = start + place * pitch
+                code.copy(*((inside, outside) if inward else (outside, inside)), node.nbytes)
+
+        for node in sweep.inputs:
+            move(node, node.params, inward=True)
+        for position, (entering, _) in sweep.carry.items():
+            move(entering, ("table", position), inward=True)
+        for stage in frame.schedule.stages:
+            emit_stage(frame, stage, 0, size)
+        for position, node in sweep.outputs.items():
+            move(node, ("results", position), inward=False)
+        with code.when(job.number("update").ne(0)):
+            for position, (_, leaving) in sweep.carry.items():
+                move(leaving, ("table", position), inward=False)

@@ -1,0 +1,87 @@
+"""The tokens of a layout, packed as in a PackedSequence, for the staged backend.
+
+Rows are sorted by falling count, so that the rows still active at a row's k-th step are a prefix.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyrnn._layout import DETACH, SKIP, START, Flags, Grid, Integers, Layout, Ragged
+
+
+class Boundary(NamedTuple):
+    """What the flags since a row's last step come to, as `[rows]` bools; None where no row has the flag."""
+
+    start: Tensor | None
+    detach: Tensor | None
+
+
+class Block(NamedTuple):
+    times: Tensor  # with `columns`, the index of its tokens in a sequence
+    columns: Tensor
+    sizes: list[int]  # of its steps
+    boundaries: list[Boundary]
+
+
+class _Packed(NamedTuple):
+    order: Integers
+    sizes: list[int]
+    places: tuple[Integers, Integers]  # for each token
+    flags: tuple[Flags, Flags]
+    end_flags: tuple[Flags, Flags]  # for each row
+
+
+class Packing:
+    def __init__(self, layout: Layout, block_tokens: int, device: torch.device) -> None:
+        order, sizes, places, flags, end_flags = _grid(layout) if isinstance(layout, Grid) else _ragged(layout)
+
+        def boundary(*flags: Flags) -> Boundary:
+            return Boundary(*(torch.from_numpy(rows).to(device) if rows.any() else None for rows in flags))
+
+        self.order = torch.from_numpy(order).to(device)
+        self.restore = torch.from_numpy(np.argsort(order)).to(device)
+        self.end = boundary(*end_flags)
+        self.blocks = []
+        edges = [0, *itertools.accumulate(sizes)]
+        for _, group in itertools.groupby(range(len(sizes)), lambda step: edges[step] // block_tokens):
+            steps = list(group)
+            times, columns = (torch.from_numpy(of[edges[steps[0]] : edges[steps[-1] + 1]]).to(device) for of in places)
+            boundaries = [boundary(*(of[edges[k] : edges[k + 1]] for of in flags)) for k in steps]
+            self.blocks.append(Block(times, columns, [sizes[k] for k in steps], boundaries))
+
+
+def _ragged(layout: Ragged) -> _Packed:
+    order, sizes, events = layout.packed()
+    never, no_rows = np.zeros(len(events), dtype=np.bool_), np.zeros(layout.rows, dtype=np.bool_)
+    start = never if layout.starts is None else layout.starts[events]
+    return _Packed(order, sizes, (events, np.zeros_like(events)), (start, never), (no_rows, no_rows))
+
+
+def _grid(grid: Grid) -> _Packed:
+    order = np.argsort(-grid.counts(), kind="stable")
+    # Arrays below are [steps + 1, rows], in the order of the walk, with one more step for the row's end.
+    walk = np.arange(grid.steps + 1)[:, None]
+    lengths = np.full(grid.rows, grid.steps) if grid.lengths is None else grid.lengths[order]
+    times = lengths - 1 - walk if grid.reverse else np.broadcast_to(walk, (len(walk), grid.rows))
+    inside = walk < lengths
+    marks = np.zeros(inside.shape, dtype=np.uint8)
+    if (given := grid.marks()) is not None:
+        marks[inside] = given[times[inside], np.broadcast_to(order, inside.shape)[inside]]
+    taken = inside & (marks & SKIP == 0)
+
+    def latest(events: np.ndarray) -> np.ndarray:
+        return np.maximum.accumulate(np.where(events, walk, -1), axis=0)
+
+    previous = np.concatenate([np.full((1, grid.rows), -1), latest(taken)[:-1]])
+    started = latest(marks & START != 0)
+    start = started > previous
+    detach = latest(marks & DETACH != 0) > np.maximum(previous, started)
+    ranks = np.cumsum(taken, axis=0)[taken] - 1
+    tokens = np.argsort(ranks * grid.rows + np.nonzero(taken)[1])
+    places = times[taken][tokens], np.broadcast_to(order, taken.shape)[taken][tokens]
+    flags = start[taken][tokens], detach[taken][tokens]
+    return _Packed(order, np.bincount(ranks).tolist(), places, flags, (start[-1], detach[-1]))

@@ -1,0 +1,86 @@
+"""Reads `lengths` and the flags: checked, and copied to the host."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from anyrnn._layout import Flags, Integers
+
+
+def read_lengths(lengths: Any, steps: int, rows: int) -> Integers | None:
+    if lengths is None:
+        return None
+    array = to_array(lengths, "lengths")
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(
+            f"lengths must hold integers, but holds {array.dtype}; convert it with .long(), "
+            "or pass flags for each step as mask="
+        )
+    if array.shape != (rows,):
+        raise ValueError(
+            f"lengths must have shape [{rows}], one for each row of x, but has shape {list(array.shape)}; "
+            "if rows and steps are swapped, check batch_first"
+        )
+    if rows and (array.min() < 0 or array.max() > steps):
+        row = int(np.flatnonzero((array < 0) | (array > steps))[0])
+        raise ValueError(
+            f"lengths must lie between 0 and the {steps} steps of x, but lengths[{row}] is {array[row]}; "
+            "pad x to the longest row, or clamp lengths"
+        )
+    return array.astype(np.int64)
+
+
+def read_flags(flags: Any, name: str, steps: int, rows: int, batch_first: bool) -> Flags | None:
+    if flags is None:
+        return None
+    array = to_array(flags, name)
+    axes, expected = ("[B, T]", (rows, steps)) if batch_first else ("[T, B]", (steps, rows))
+    if array.shape != expected:
+        advice = "transpose it" if array.shape == expected[::-1] else "give one flag for each step of each row"
+        raise ValueError(
+            f"{name} must have shape {axes} = {list(expected)} like x, but has shape {list(array.shape)}; {advice}"
+        )
+    return _as_bools(array, name, batch_first)
+
+
+def read_event_flags(flags: Any, name: str, events: int) -> Flags | None:
+    if flags is None:
+        return None
+    array = to_array(flags, name)
+    if array.shape != (events,):
+        raise ValueError(
+            f"{name} must have shape [{events}], one flag for each event of x, but has shape {list(array.shape)}"
+        )
+    return _as_bools(array, name, False)
+
+
+def _as_bools(array: NDArray[Any], name: str, transposed: bool) -> Flags:
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold bools, or numbers that are all 0 or 1, but holds {array.dtype}")
+    if array.dtype.kind != "b":
+        wrong = (array != 0) & (array != 1)
+        if wrong.any():
+            where = [int(index) for index in np.argwhere(wrong)[0]]
+            raise ValueError(
+                f"{name} must hold bools, or numbers that are all 0 or 1, but {name}{where} is "
+                f"{array[tuple(where)]}; pass a comparison such as {name} > 0"
+            )
+    return np.ascontiguousarray((array.T if transposed else array) != 0)
+
+
+def to_array(value: Any, name: str) -> NDArray[Any]:
+    try:
+        if not isinstance(value, torch.Tensor):
+            return np.asarray(value)
+        try:
+            return value.numpy(force=True)
+        except (RuntimeError, TypeError):
+            # bfloat16 has no NumPy type, and a tensor made inside torch.func has no memory of its own.
+            return np.asarray(value.tolist()).reshape(value.shape)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a list, an array or a dense tensor whose values can be read, but reading it "
+            f"failed: {error}"
+        ) from error

@@ -1,0 +1,179 @@
+"""One call on a table: recall the keys' state with whatever gradient it is due, run the cell, store the result."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyrnn import _tree
+from anyrnn._arguments import Call, Inputs
+from anyrnn._cell.call import Form, Operands, Stepped
+from anyrnn._dispatch import callers_level, run
+from anyrnn._layout import Flags, Integers, Ragged, Tokens, ranges
+from anyrnn._state.columns import Columns, replaced, take
+from anyrnn._state.connection import Connection
+from anyrnn._state.fit import fitted_columns, in_order, require_storable
+from anyrnn._state.history import History
+from anyrnn._state.keys import Keys
+from anyrnn._state.repeatable import require_repeatable
+from anyrnn._state.table import Table, commit
+from anyrnn._subject import Subject
+
+
+@dataclass
+class Policy:
+    history: int | None
+    batch_first: bool
+    backend: str
+    warned: bool = False
+
+
+class Advance:
+    def __init__(self, subject: Subject, table: Table, connection: Connection | None, policy: Policy) -> None:
+        self._subject, self._table, self._policy = subject, table, policy
+        self._grad = torch.is_grad_enabled()
+        self._connection = connection if self._grad and connection and connection.open else None
+        self._learns = self._grad and any(weight.requires_grad for weight in subject.recognised.weights)
+        self._replays = self._learns and policy.history != 0
+
+    def call(self, inputs: Inputs, keys: Keys, slots: Integers, update: bool, keyless: bool) -> Stepped:
+        """`keys` are distinct, one for each row of the layout, and `slots` is what the table finds for them."""
+        subject, table, layout = self._subject, self._table, inputs.layout
+        columns = fitted_columns(subject, table, inputs, layout.rows)
+        assert columns is not None
+        if (device := inputs.leaves[0].device) != columns.slots[0].device:
+            raise ValueError(f"x is on {device}, but the state is on {columns.slots[0].device}; move one with .to()")
+        form = Form(inputs.x, inputs.context, columns.structure, reveals_state=self._replays)
+        restarts = layout.starts is not None
+        initial = self._initial(columns, slots, self._learns or restarts)
+        counts = layout.counts()
+        continues = moves = counts > 0
+        if self._replays or self._connection:
+            tokens = layout.tokens()
+            continues, moves = _continues(counts, tokens), moves | (tokens.starts_in_all > 0)
+        if self._replays:
+            history = table.with_history()
+            history.admit(_tree.pair(inputs.x, inputs.context), inputs.leaves)
+            kept = history.plan(slots, counts, tokens, self._policy.history) if update else None
+
+        state = self._recall(columns, slots, initial, continues)
+        # A learned initial state stays in the graph even when unused, or DDP would wait for its gradient.
+        initial = initial if restarts or any(leaf.requires_grad for leaf in initial) else []
+        call = Call.of(subject, form, Operands(inputs.leaves, state, initial), layout)
+        stepped = run(call, self._policy.backend)
+        if self._replays:
+            require_repeatable(call)
+            self._warn_of_encoder(inputs)
+            stepped, began_from = _without_revealed(stepped)
+        if not update or not keys.size:
+            return stepped
+
+        require_storable(stepped.state, columns)
+        linked = np.flatnonzero(moves | (slots < 0))
+        slots, changes = table.write(keys, slots, columns, stepped.state)
+        if self._replays and kept is not None:
+            latest = ranges(counts.cumsum() - kept.new, kept.new)
+            places = torch.from_numpy(tokens.times[latest]), torch.from_numpy(tokens.columns[latest])
+            steps = [[leaf.detach()[places] for leaf in leaves] for leaves in (inputs.leaves, began_from)]
+            changes.append(history.record(slots, kept, _tree.pair(form.x, form.context), steps[0], columns, steps[1]))
+
+        def finish() -> None:
+            table.fitted, table.rows = True, layout.rows if keyless else table.rows
+            if not self._replays and table.history is not None:
+                table.history.cut(slots)
+            for connection in table.connections:
+                connection.unlink(slots[linked] if self._grad else slots)
+            if self._connection:
+                self._connection.link(slots[linked], linked, stepped.state)
+
+        commit([*changes, finish])
+        return stepped
+
+    def state(self, columns: Columns, slots: Integers) -> list[Tensor]:
+        """Copies, with a gradient only inside a connection."""
+        with torch.set_grad_enabled(self._connection is not None):
+            initial = self._initial(columns, slots, self._connection is not None and self._replays)
+            wanted = np.full(len(slots), self._connection is not None)
+            return [leaf.clone() for leaf in self._recall(columns, slots, initial, wanted)]
+
+    def _initial(self, columns: Columns, slots: Integers, wanted: bool) -> list[Tensor]:
+        """Empty where it is zeros, or of no use."""
+        if not self._subject.has_initial_state or not (wanted or (slots < 0).any()):
+            return []
+        return in_order(self._subject.initial_state(len(slots)), f"initial_state({len(slots)})", len(slots), columns)
+
+    def _recall(self, columns: Columns, slots: Integers, initial: list[Tensor], wanted: Flags) -> list[Tensor]:
+        """Only the `wanted` rows get their past: a gradient of zero for the others could still meet a NaN there."""
+        known = slots >= 0
+        if known.all():
+            state = columns.take(slots)
+        else:
+            state = [leaf.to(slot.dtype) for leaf, slot in zip(initial, columns.slots)]
+            state = state or [slot.zeros(len(slots)) for slot in columns.slots]
+            if len(rows := np.flatnonzero(known)):
+                state = replaced(state, rows, columns.take(slots[rows]))
+        if self._connection:
+            state, found = self._connection.attach(state, slots, wanted)
+            wanted = wanted & ~found
+        if self._replays and self._table.history is not None:
+            state = self._replay(self._table.history, columns, state, slots, initial, np.flatnonzero(wanted & known))
+        return state
+
+    def _replay(
+        self,
+        history: History,
+        columns: Columns,
+        state: list[Tensor],
+        slots: Integers,
+        initial: list[Tensor],
+        rows: Integers,
+    ) -> list[Tensor]:
+        counts = history.counts[slots[rows]]
+        learned = history.from_initial[slots[rows]] & any(leaf.requires_grad for leaf in initial)
+        if len(unmoved := rows[learned & (counts == 0)]):
+            state = _with_gradient_of(take(initial, unmoved), state, unmoved)
+        rows, learned, counts = rows[counts > 0], learned[counts > 0], counts[counts > 0]
+        if not len(rows) or history.log is None:
+            return state
+        inputs, first = history.replay(slots[rows])
+        if learned.any():
+            first = _with_gradient_of(take(initial, rows[learned]), first, np.flatnonzero(learned))
+        x, context = history.log.inputs.structure.children
+        operands = Operands([leaf.unsqueeze(1) for leaf in inputs], first, [])
+        form = Form(x, context, columns.structure, reveals_state=True)
+        call = Call.of(self._subject, form, operands, Ragged(counts, np.arange(len(inputs[0]))))
+        return _with_gradient_of(run(call, self._policy.backend).state, state, rows)
+
+    def _warn_of_encoder(self, inputs: Inputs) -> None:
+        if not self._policy.warned and any(leaf.requires_grad for leaf in inputs.leaves):
+            self._policy.warned = True
+            warnings.warn(
+                "anyrnn's history trains the cell only: earlier steps are replayed from copies of x, so whatever "
+                "computed x or context gets the gradient of this call's steps alone. Move the encoder into the cell.",
+                stacklevel=callers_level(),
+            )
+
+
+def _continues(counts: Integers, tokens: Tokens) -> Flags:
+    """The row takes a step from its stored state."""
+    continues: Flags = counts > 0
+    continues[continues] = tokens.starts_so_far[(counts.cumsum() - counts)[continues]] == 0
+    return continues
+
+
+def _without_revealed(stepped: Stepped) -> tuple[Stepped, list[Tensor]]:
+    count = len(stepped.outputs) - len(stepped.state)
+    return Stepped(stepped.outputs[:count], stepped.structure.children[0], stepped.state), stepped.outputs[count:]
+
+
+def _with_gradient_of(sources: list[Tensor], values: list[Tensor], rows: Integers) -> list[Tensor]:
+    """The same values to the bit, with the gradient of these rows passed on to the sources."""
+    index = torch.from_numpy(rows)
+    return [
+        value.index_add(0, index.to(value.device), (source.detach() - source).nan_to_num(0).to(value.dtype), alpha=-1)
+        if source.requires_grad
+        else value
+        for source, value in zip(sources, values)
+    ]

@@ -1,0 +1,119 @@
+"""Reads the arguments of a chunk or a step, and sends it the shortest way that is right."""
+
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from anyrnn import _tree
+from anyrnn._arguments import Inputs, read_events, read_sequences, read_switch
+from anyrnn._capture.environment import in_backward, in_transform
+from anyrnn._flags import read_event_flags
+from anyrnn._layout import Flags, Grid, Integers, Ragged
+from anyrnn._state.advance import Advance, Policy
+from anyrnn._state.keys import INTEGERS, Keys, read_keys, row_numbers
+from anyrnn._state.live import Live, Shortcut, is_plain
+from anyrnn._state.store import Store
+from anyrnn._state.table import Table
+from anyrnn._subject import read_subject
+
+
+class Calls:
+    def __init__(self, store: Store, policy: Policy) -> None:
+        self.store, self.policy = store, policy
+        self._live: Live | None = None
+        self._shortcut: Shortcut | None = None
+
+    def chunk(self, cell: nn.Module, x: Any, keys: Any, **options: Any) -> Any:
+        _require_plain_call()
+        with self.store.lock:
+            table, connection = self.store.scope.get()
+            subject = read_subject(cell, self.policy.backend == "fused")
+            inputs = read_sequences(subject, x, batch_first=self.policy.batch_first, **options)
+            given = _read_keys(keys, inputs.layout.rows, "rows", table)
+            if keys is not None:
+                given.require_distinct("a chunk has one row for each key, and step() takes repeated ones")
+            advance = Advance(subject, table, connection, self.policy)
+            y, structure, _ = advance.call(inputs, given, table.find(given), True, keys is None)
+        return _tree.unflatten(structure, [leaf.transpose(0, 1) for leaf in y] if inputs.layout.batch_first else y)
+
+    def step(self, cell: nn.Module, x: Any, keys: Any, starts: Any, context: Any, update: bool) -> Any:
+        with self.store.lock:
+            table, connection = self.store.scope.get()
+            bare = keys is None and starts is None and context is None and update is True
+            if bare and self._shortcut and (y := self._shortcut(cell, table, x)) is not None:
+                return y
+            _require_plain_call()
+            update = read_switch(update, "update")
+            subject = read_subject(cell, self.policy.backend == "fused")
+            leaves, x_structure, context_structure = read_events(x, context)
+            events = len(leaves[0])
+            flags = read_event_flags(starts, "starts", events)
+            given = _read_keys(keys, events, "events", table)
+            firsts = None if keys is None else given.first_seen()
+            given, layout = (given, _one_step(events, flags)) if firsts is None else _grouped(given, firsts, flags)
+            slots = table.find(given)
+            axis = 0 if firsts is None else 1
+
+            def inputs() -> Inputs:
+                return Inputs([leaf.unsqueeze(axis) for leaf in leaves], x_structure, context_structure, layout)
+
+            simple = firsts is None and connection is None and (flags is None or not flags.any())
+            if (
+                simple
+                and subject.recognised.sealed
+                and table.fitted
+                and events
+                and slots.min() >= 0
+                and is_plain(leaves)
+            ):
+                live = self._live
+                if live is None or not live.suits(subject, table, leaves, x_structure, context_structure):
+                    live = self._live = Live(subject, table, inputs(), self.policy.backend)
+                if live.stepper is not None:
+                    stepped = live.step(table, leaves, slots, update)
+                    if keys is None and update:
+                        table.rows, self._shortcut = events, live.shortcut(cell, table, x, context, stepped, slots)
+                    return _tree.unflatten(stepped.structure, stepped.outputs)
+            advance = Advance(subject, table, connection, self.policy)
+            stepped = advance.call(inputs(), given, slots, update, keys is None)
+        return _tree.unflatten(stepped.structure, [leaf.squeeze(axis) for leaf in stepped.outputs])
+
+
+def _require_plain_call() -> None:
+    if in_backward():
+        raise RuntimeError(
+            "Stateful was called during backward, as activation checkpointing does, and would advance its state "
+            "twice; call it outside the checkpoint, and bound its memory with scan(memory=) or Stateful(memory=)"
+        )
+    if in_transform():
+        raise RuntimeError(
+            "Stateful was called under a torch.func transform, which allows no stored state; "
+            "call scan with the state as an argument"
+        )
+
+
+def _read_keys(keys: Any, count: int, what: str, table: Table) -> Keys:
+    if keys is not None:
+        if (given := read_keys(keys)).size != count:
+            raise ValueError(f"keys must have one entry for each of the {count} {what} of x, but has {given.size}")
+        return given
+    if table.index is not None and table.index.kind != INTEGERS:
+        raise TypeError(f"keys must be given, because the stored keys are {table.index.kind}")
+    if table.rows not in (None, count):
+        raise ValueError(
+            f"x must have {table.rows} {what}, like the earlier calls without keys, but has {count}; "
+            "pass keys= to say which they are, or call clear() to begin again"
+        )
+    return row_numbers(count)
+
+
+def _one_step(events: int, starts: Flags | None) -> Grid:
+    return Grid(1, events, starts=None if starts is None else starts[None])
+
+
+def _grouped(keys: Keys, firsts: Integers, starts: Flags | None) -> tuple[Keys, Ragged]:
+    """A row for each distinct key, in the order that they first occur."""
+    counts = np.bincount(firsts)
+    distinct = np.flatnonzero(counts)
+    return keys.at(distinct), Ragged(counts[distinct], firsts.argsort(kind="stable"), starts)

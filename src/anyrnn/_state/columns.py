@@ -1,0 +1,135 @@
+"""Nested rows of tensors that can grow, and that are never part of a graph."""
+
+import contextlib
+import math
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from anyrnn import _tree
+from anyrnn._cell.call import sketch
+from anyrnn._cell.samples import Slot
+from anyrnn._layout import Integers
+
+HUGE_PAGE = 2 << 20
+
+
+def grown(array: NDArray[Any], size: int, fill: Any) -> NDArray[Any]:
+    if len(array) >= size:
+        return array
+    larger = np.full((size, *array.shape[1:]), fill, dtype=array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+def room_for(rows: int) -> int:
+    return rows + max(rows // 4, min(rows, 1 << 12))
+
+
+class _Column:
+    """A large one is mapped memory, which Linux lengthens without a copy, and which costs nothing until used."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot, self.tensor = slot, slot.zeros(0)
+        self._row_bytes = math.prod(slot.features) * slot.dtype.itemsize
+        self._pages: mmap.mmap | None = None
+
+    def reserve(self, rows: int) -> None:
+        held, nbytes = len(self.tensor), -(-rows * self._row_bytes // HUGE_PAGE) * HUGE_PAGE
+        if rows <= held:
+            return
+        if self._pages is not None:
+            try:
+                self.tensor = self.slot.zeros(0)
+                with contextlib.suppress(BufferError):  # a view of it is still alive
+                    self._pages.resize(nbytes)
+            finally:
+                self.tensor = self._view(self._pages)
+            if rows <= len(self.tensor):
+                return
+        pages = None
+        if sys.platform == "linux" and self.slot.device.type == "cpu" and nbytes > HUGE_PAGE:
+            pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError, AttributeError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        larger = self.slot.zeros(rows) if pages is None else self._view(pages)
+        larger[:held] = self.tensor
+        self.tensor, self._pages = larger, pages
+
+    def _view(self, pages: mmap.mmap) -> Tensor:
+        rows = len(pages) // self._row_bytes
+        memory = torch.from_numpy(np.frombuffer(pages, np.uint8, rows * self._row_bytes))
+        return memory.view(self.slot.dtype).view(rows, *self.slot.features)
+
+
+class Columns:
+    def __init__(self, structure: _tree.Structure, slots: Sequence[Slot]) -> None:
+        self.structure, self.slots = structure, tuple(slots)
+        with torch.inference_mode(False):
+            self._columns = [_Column(slot) for slot in slots]
+
+    @staticmethod
+    def holding(structure: _tree.Structure, leaves: Sequence[Tensor]) -> "Columns":
+        columns = Columns(structure, list(map(Slot.of, leaves)))
+        columns.reserve(len(leaves[0]))
+        for tensor, leaf in zip(columns.tensors, leaves):
+            tensor[: len(leaf)] = leaf.detach()
+        return columns
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Until the next `reserve`."""
+        return [column.tensor for column in self._columns]
+
+    def reserve(self, rows: int) -> None:
+        if any(len(column.tensor) < rows for column in self._columns):
+            with torch.inference_mode(False):
+                for column in self._columns:
+                    column.reserve(rows)
+
+    def take(self, rows: Integers) -> list[Tensor]:
+        return take(self.tensors, rows)
+
+    def put(self, rows: Integers, leaves: Sequence[Tensor]) -> None:
+        index = torch.from_numpy(rows)
+        for tensor, leaf in zip(self.tensors, leaves):
+            tensor.index_copy_(0, index.to(tensor.device), leaf.detach().to(tensor.dtype))
+
+    def renest(self, structure: _tree.Structure) -> bool:
+        """Takes on another tuple type or order of dict keys. False if the nesting is really different."""
+        if structure != self.structure:
+            if (order := _tree.leaf_order(self.structure, structure)) is None:
+                return False
+            self._columns, self.structure = [self._columns[position] for position in order], structure
+            self.slots = tuple(column.slot for column in self._columns)
+        return True
+
+    def converted(self, convert: Callable[[Tensor], Tensor], rows: int) -> "Columns":
+        """Of the first so many rows."""
+        if all(Slot.of(convert(slot.zeros(0))) == slot for slot in self.slots):
+            return self
+        return Columns.holding(self.structure, [convert(tensor[:rows]) for tensor in self.tensors])
+
+
+def take(leaves: Sequence[Tensor], rows: Integers) -> list[Tensor]:
+    index = torch.from_numpy(rows)
+    return [leaf.index_select(0, index.to(leaf.device)) for leaf in leaves]
+
+
+def replaced(leaves: Sequence[Tensor], rows: Integers, parts: Sequence[Tensor]) -> list[Tensor]:
+    """`rows` rise. Gradients reach both."""
+    if len(rows) == len(leaves[0]):
+        return [part.to(leaf.dtype) for leaf, part in zip(leaves, parts)]
+    index = torch.from_numpy(rows)
+    return [leaf.index_copy(0, index.to(leaf.device), part.to(leaf.dtype)) for leaf, part in zip(leaves, parts)]
+
+
+def describe_rows(structure: _tree.Structure, slots: Sequence[Slot]) -> str:
+    """Such as `(float32[N, 8], float32[N, 8])`."""
+    return sketch(_tree.unflatten(structure, [slot.zeros(0) for slot in slots])).replace("[0", "[N")

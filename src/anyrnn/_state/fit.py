@@ -1,0 +1,97 @@
+"""Matches the table's state with what the cell takes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from anyrnn import _tree
+from anyrnn._arguments import Inputs, read_rows
+from anyrnn._cell.call import sketch
+from anyrnn._cell.probe import ROWS
+from anyrnn._cell.samples import Slot
+from anyrnn._layout import Grid
+from anyrnn._state.columns import Columns, describe_rows
+from anyrnn._state.table import Table
+from anyrnn._subject import Subject
+
+
+def fitted_columns(subject: Subject, table: Table, inputs: Inputs | None, rows: int = ROWS) -> Columns | None:
+    """The table's state, or an empty one if it has none. Without `inputs`, None if the cell does not say its state."""
+    if table.state is not None and table.fitted:
+        return table.state
+    try:
+        blank = _blank(subject, inputs, rows)
+    except ValueError:
+        if table.state is None or subject.has_initial_state:
+            raise
+        blank = None  # the cell cannot say, so what set_state or load gave stands, and a start means zeros
+    if table.state is None:
+        return blank
+    if blank is not None:
+        _renest(table, table.state, blank)
+    table.fitted = blank is not None or inputs is not None
+    return table.state
+
+
+def _renest(table: Table, stored: Columns, blank: Columns) -> None:
+    order = _tree.leaf_order(stored.structure, blank.structure)
+    if order is None or tuple(stored.slots[position] for position in order) != blank.slots:
+        raise ValueError(
+            f"the stored state is {describe_rows(stored.structure, stored.slots)}, but the cell's is "
+            f"{describe_rows(blank.structure, blank.slots)}; convert the whole module with .to(), or call clear()"
+        )
+    stored.renest(blank.structure)
+    if table.history is not None and table.history.log is not None:
+        table.history.log.state.renest(blank.structure)
+    for connection in table.connections:
+        connection.reorder(order)
+
+
+def _blank(subject: Subject, inputs: Inputs | None, rows: int) -> Columns | None:
+    if subject.has_initial_state:
+        leaves, structure = _tree.flatten(subject.initial_state(rows), f"initial_state({rows})")
+        if not leaves:
+            raise ValueError("the cell's initial_state must hold at least one tensor, but holds none")
+        read_rows(_tree.unflatten(structure, leaves), f"initial_state({rows})", rows, leaves[0].device)
+        return Columns(structure, list(map(Slot.of, leaves)))
+    if inputs is None and (inputs := _made_up_inputs(subject.cell)) is None:
+        return None
+    structure, slots = subject.zero_state(inputs.x, inputs.context, inputs.leaves)
+    if torch.is_autocast_enabled(inputs.leaves[0].device.type):  # the table outlives that
+        dtype = next((weight.dtype for weight in subject.cell.parameters()), torch.get_default_dtype())
+        slots = tuple(slot._replace(dtype=dtype) if slot.dtype.is_floating_point else slot for slot in slots)
+    return Columns(structure, slots)
+
+
+def _made_up_inputs(cell: nn.Module) -> Inputs | None:
+    if type(cell).forward not in (nn.LSTMCell.forward, nn.GRUCell.forward, nn.RNNCell.forward):
+        return None
+    x = next(cell.parameters()).new_zeros(1, 1, vars(cell)["input_size"])
+    return Inputs([x], _tree.LEAF, _tree.NOTHING, Grid(1, 1))
+
+
+def in_order(tree: object, name: str, rows: int, columns: Columns) -> list[Tensor]:
+    """The leaves of a state of so many rows, which must be nested, shaped and placed like the table's."""
+    leaves = _tree.flatten_like(columns.structure, tree)
+    if leaves is None or not all(_fits(leaf, slot, rows) for leaf, slot in zip(leaves, columns.slots)):
+        raise ValueError(
+            f"{name} must be {describe_rows(columns.structure, columns.slots)} with N = {rows}, like the stored state, "
+            f"but is {sketch(tree)}; give one row for each key, and convert it with .to()"
+        )
+    return leaves
+
+
+def _fits(leaf: Tensor, slot: Slot, rows: int) -> bool:
+    # Under autocast a float may have any precision.
+    casts = leaf.is_floating_point() and slot.dtype.is_floating_point and torch.is_autocast_enabled(leaf.device.type)
+    return leaf.shape == (rows, *slot.features) and leaf.device == slot.device and (leaf.dtype is slot.dtype or casts)
+
+
+def require_storable(state: Sequence[Tensor], columns: Columns) -> None:
+    for name, leaf, slot in zip(_tree.paths(columns.structure, "state"), state, columns.slots):
+        if torch.promote_types(leaf.dtype, slot.dtype) is not slot.dtype and not _fits(leaf, slot, len(leaf)):
+            raise TypeError(
+                f"the cell turns {name} from {slot.dtype} into {leaf.dtype}, which the table would round; "
+                "make the initial state of that dtype"
+            )
