@@ -21,6 +21,8 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/speed.py --odd --skip "compiled cell"
 	$(BIN)/python benchmarks/costs.py
+	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

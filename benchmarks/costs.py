@@ -4,15 +4,13 @@ Each figure comes from a process of its own, since neither can be measured twice
 """
 
 import argparse
-import multiprocessing
 import os
-import re
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from measure import in_new_process, status_bytes
 from torch import nn
 from workloads import LayerNormLSTM
 
@@ -23,11 +21,6 @@ CELLS = {"nn.LSTMCell": nn.LSTMCell, "nn.GRUCell": nn.GRUCell, "LayerNorm LSTM":
 MEMORY_SHAPES = [(128, 32, 64, 64), (128, 64, 256, 256), (2048, 32, 16, 128)]
 
 
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
 def first_step_seconds(name, cache):
     """Forward and backward, with anyrnn's imports but not torch's own, which any optimizer makes too."""
     os.environ["ANYRNN_CACHE_DIR"] = cache
@@ -36,10 +29,6 @@ def first_step_seconds(name, cache):
     start = time.perf_counter()
     anyrnn.scan(cell, x, backend="fused")[0].sum().backward()
     return time.perf_counter() - start
-
-
-def _status_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def peak_bytes(ours, grad, shape):
@@ -56,9 +45,9 @@ def peak_bytes(ours, grad, shape):
 
     run(2)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     run(steps)
-    return _status_bytes("VmHWM") - before
+    return status_bytes("VmHWM") - before
 
 
 def main(argv=None):

@@ -1,9 +1,13 @@
 """The method that all benchmarks share: compare results, warm up, take turns, report ratios."""
 
 import math
+import multiprocessing
+import re
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -57,6 +61,15 @@ def ratio(slower, faster):
 
 def geometric_mean(values):
     return math.exp(statistics.fmean(map(math.log, values)))
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def status_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def matmul_rate():

@@ -1,5 +1,4 @@
 import codecs
-import random
 import re
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import torch
 from oracle import assert_close, python
 
 import anyrnn
-from anyrnn._demo import lanes, text, train
+from anyrnn._demo import text, train
 from anyrnn._demo.model import BEGIN, LanguageModel, LoopModel
 
 TEXT = "Ein schöner Tag, naïve café.\n\nA second paragraph.\n"
@@ -69,15 +68,14 @@ def test_tiny_and_foreign_files(tmp_path, capsys, content, monkeypatch):
 
 def test_chunks_hold_each_byte_once_behind_its_predecessor():
     documents = [bytes(range(size)) for size in range(1, 200)]
-    previous, target, _ = (torch.cat(parts) for parts in zip(*lanes.chunks(documents, random.Random(0))))
-    real = target != lanes.IGNORED
-    assert sorted(target[real].tolist()) == sorted(b"".join(documents))
-    assert ((previous == target - 1) | (previous == BEGIN))[real].all()
-    assert (previous[target == 0] == BEGIN).all()
+    chunks = train._lanes(documents, shuffle=True)
+    previous, target = (torch.cat([chunk.x[part][chunk.mask] for chunk in chunks]).long() for part in (0, 1))
+    assert sorted(target.tolist()) == sorted(b"".join(documents))
+    assert torch.equal(previous, torch.where(target == 0, BEGIN, target - 1))
 
 
 def test_the_loop_that_is_timed_is_the_same_model():
-    chunk = lanes.chunks([TEXT.encode()] * 9, random.Random(0))[0]
+    chunk = train._lanes([TEXT.encode()] * 9, shuffle=True)[0]
     fused, loop = LanguageModel(), LoopModel()
     loop.load_state_dict(fused.state_dict())
-    assert_close(*(train._loss(model, chunk, model.cell.initial_state(lanes.ROWS))[0] for model in (fused, loop)))
+    assert_close(*(train._loss(model, chunk) for model in (fused, loop)))

@@ -72,7 +72,7 @@ def test_docstring_examples(name):
     assert attempted > 0 == failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/scan.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/scan.md", "docs/state.md", "docs/lanes.md"])
 def test_examples_in_the_docs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

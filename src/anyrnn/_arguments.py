@@ -41,6 +41,21 @@ class Inputs(NamedTuple):
     layout: Layout
 
 
+class Events(NamedTuple):
+    leaves: list[Tensor]  # of `x` and then `context`, all `[N, ...]`
+    x: _tree.Structure
+    context: _tree.Structure
+
+    @property
+    def size(self) -> int:
+        return self.leaves[0].shape[0]
+
+    def laid_out(self, layout: Layout) -> Inputs:
+        """As one step of a grid, or as the column of a ragged layout."""
+        axis = 0 if isinstance(layout, Grid) else 1
+        return Inputs([leaf.unsqueeze(axis) for leaf in self.leaves], self.x, self.context, layout)
+
+
 def read_call(cell: nn.Module, x: Any, state: Any = None, *, backend: str = "auto", **options: Any) -> Call:
     subject = read_subject(cell, insist=read_backend(backend) == "fused")
     inputs = read_sequences(subject, x, **options)
@@ -109,11 +124,10 @@ def read_sequences(
     )
 
 
-def read_events(x: Any, context: Any) -> tuple[list[Tensor], _tree.Structure, _tree.Structure]:
-    """The leaves of both, `[N, ...]`, and how each is nested."""
+def read_events(x: Any, context: Any) -> Events:
     leaves, x_structure = _read_x(x, ("N",))
     constants, context_structure = read_rows(context, "context", leaves[0].shape[0], leaves[0].device)
-    return leaves + constants, x_structure, context_structure
+    return Events(leaves + constants, x_structure, context_structure)
 
 
 def _read_x(x: Any, axes: tuple[str, ...]) -> tuple[list[Tensor], _tree.Structure]:

@@ -42,6 +42,18 @@ def find_obstacle(tensors: Iterable[Tensor], device: torch.device) -> str | None
     return None
 
 
+def is_intercepted() -> bool:
+    """A quick and rough test, which holds whenever torch's state could be an obstacle, and during backward."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._current_graph_task_id() != -1
+        or forward_ad._current_level >= 0
+    )
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

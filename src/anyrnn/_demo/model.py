@@ -35,27 +35,28 @@ class LanguageModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(BEGIN + 1, EMBEDDING)
-        self.cell = LayerNormLSTM(EMBEDDING, HIDDEN)
+        self.rnn = anyrnn.Stateful(LayerNormLSTM(EMBEDDING, HIDDEN), backend="fused")
         self.predict = nn.Linear(HIDDEN, 256)
 
-    def recur(self, x: Tensor, state: State, starts: Tensor, lengths: Tensor) -> tuple[Tensor, State]:
-        return anyrnn.scan(self.cell, x, state, starts=starts, lengths=lengths, backend="fused")
+    def recur(self, x: Tensor, mask: Tensor, starts: Tensor) -> Tensor:
+        y: Tensor = self.rnn(x, mask=mask, starts=starts)
+        return y
 
-    def forward(self, previous: Tensor, state: State, lengths: Tensor) -> tuple[Tensor, State]:
-        y, state = self.recur(self.embed(previous), state, previous == BEGIN, lengths)
-        return self.predict(y), state
+    def forward(self, previous: Tensor, mask: Tensor, starts: Tensor) -> Tensor:
+        logits: Tensor = self.predict(self.recur(self.embed(previous), mask, starts))
+        return logits
 
 
 class LoopModel(LanguageModel):
     """The same model as it is written without anyrnn."""
 
-    def recur(self, x: Tensor, state: State, starts: Tensor, lengths: Tensor) -> tuple[Tensor, State]:
-        h, c = state
-        outputs = []
+    def recur(self, x: Tensor, mask: Tensor, starts: Tensor) -> Tensor:
+        h = c = x.new_zeros(x.shape[1], HIDDEN)
+        cell, outputs = self.rnn.cell, []
         for x_t, kept in zip(x.unbind(0), (~starts).float().unsqueeze(-1)):
-            h, c = self.cell(x_t, (h * kept, c * kept))
+            h, c = cell(x_t, (h * kept, c * kept))
             outputs.append(h)
-        return torch.stack(outputs), (h, c)
+        return torch.stack(outputs)
 
 
 class StockModel(LanguageModel):
@@ -65,6 +66,6 @@ class StockModel(LanguageModel):
         super().__init__()
         self.layer = nn.LSTM(EMBEDDING, HIDDEN)
 
-    def recur(self, x: Tensor, state: State, starts: Tensor, lengths: Tensor) -> tuple[Tensor, State]:
-        y, (h, c) = self.layer(x, (state[0][None], state[1][None]))
-        return y, (h[0], c[0])
+    def recur(self, x: Tensor, mask: Tensor, starts: Tensor) -> Tensor:
+        y: Tensor = self.layer(x)[0]
+        return y

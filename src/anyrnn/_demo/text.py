@@ -1,12 +1,14 @@
 """Text files as documents of UTF-8 bytes."""
 
 import codecs
+import math
 import re
 
 # More than this is not read from a file: the demo would not get through it.
 MAX_BYTES = 16 << 20
 # A file is cut into documents at the first paragraph's end behind this many bytes, or else at the second size.
 DOCUMENT_BYTES, LONGEST_DOCUMENT = 500, 20_000
+MAX_HELD_OUT = 30_000
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, which it begins with
@@ -27,6 +29,18 @@ def read_documents(paths: list[str]) -> list[bytes]:
 
         return [topic.encode() for topic in dict.fromkeys(topics.values())]
     return [document for path in paths for document in _cut(_read(path))]
+
+
+def hold_out(documents: list[bytes]) -> tuple[list[bytes], list[bytes]]:
+    """Sets a tenth aside: whole documents where there are enough, and else the end of each."""
+    if len(documents) >= 10:
+        chosen = set(range(5, len(documents), 10))
+        training = [document for index, document in enumerate(documents) if index not in chosen]
+        held_out = [documents[index] for index in sorted(chosen)][: MAX_HELD_OUT // 500]
+        return training, [document[: MAX_HELD_OUT // len(held_out)] for document in held_out]
+    cuts = [math.ceil(0.9 * len(document)) for document in documents]
+    ends = [document[cut:] for document, cut in zip(documents, cuts) if cut < len(document)]
+    return [document[:cut] for document, cut in zip(documents, cuts)], ends
 
 
 def _read(path: str) -> bytes:

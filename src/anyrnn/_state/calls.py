@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from anyrnn import _tree
-from anyrnn._arguments import Inputs, read_events, read_sequences, read_switch
+from anyrnn._arguments import Events, read_events, read_sequences, read_switch
 from anyrnn._capture.environment import in_backward, in_transform
 from anyrnn._flags import read_event_flags
 from anyrnn._layout import Flags, Grid, Integers, Ragged
@@ -15,14 +15,14 @@ from anyrnn._state.keys import INTEGERS, Keys, read_keys, row_numbers
 from anyrnn._state.live import Live, Shortcut, is_plain
 from anyrnn._state.store import Store
 from anyrnn._state.table import Table
-from anyrnn._subject import read_subject
+from anyrnn._subject import Subject, read_subject
 
 
 class Calls:
     def __init__(self, store: Store, policy: Policy) -> None:
         self.store, self.policy = store, policy
         self._live: Live | None = None
-        self._shortcut: Shortcut | None = None
+        self.shortcut: Shortcut | None = None
 
     def chunk(self, cell: nn.Module, x: Any, keys: Any, **options: Any) -> Any:
         _require_plain_call()
@@ -38,46 +38,36 @@ class Calls:
         return _tree.unflatten(structure, [leaf.transpose(0, 1) for leaf in y] if inputs.layout.batch_first else y)
 
     def step(self, cell: nn.Module, x: Any, keys: Any, starts: Any, context: Any, update: bool) -> Any:
+        _require_plain_call()
         with self.store.lock:
             table, connection = self.store.scope.get()
-            bare = keys is None and starts is None and context is None and update is True
-            if bare and self._shortcut and (y := self._shortcut(cell, table, x)) is not None:
-                return y
-            _require_plain_call()
             update = read_switch(update, "update")
             subject = read_subject(cell, self.policy.backend == "fused")
-            leaves, x_structure, context_structure = read_events(x, context)
-            events = len(leaves[0])
-            flags = read_event_flags(starts, "starts", events)
-            given = _read_keys(keys, events, "events", table)
+            events = read_events(x, context)
+            flags = read_event_flags(starts, "starts", events.size)
+            given = _read_keys(keys, events.size, "events", table)
             firsts = None if keys is None else given.first_seen()
-            given, layout = (given, _one_step(events, flags)) if firsts is None else _grouped(given, firsts, flags)
+            given, layout = (given, _one_step(events.size, flags)) if firsts is None else _grouped(given, firsts, flags)
             slots = table.find(given)
-            axis = 0 if firsts is None else 1
-
-            def inputs() -> Inputs:
-                return Inputs([leaf.unsqueeze(axis) for leaf in leaves], x_structure, context_structure, layout)
-
             simple = firsts is None and connection is None and (flags is None or not flags.any())
-            if (
-                simple
-                and subject.recognised.sealed
-                and table.fitted
-                and events
-                and slots.min() >= 0
-                and is_plain(leaves)
-            ):
-                live = self._live
-                if live is None or not live.suits(subject, table, leaves, x_structure, context_structure):
-                    live = self._live = Live(subject, table, inputs(), self.policy.backend)
-                if live.stepper is not None:
-                    stepped = live.step(table, leaves, slots, update)
-                    if keys is None and update:
-                        table.rows, self._shortcut = events, live.shortcut(cell, table, x, context, stepped, slots)
-                    return _tree.unflatten(stepped.structure, stepped.outputs)
+            if simple and (live := self._live_for(subject, table, events, slots)):
+                stepped = live.step(table, events.leaves, slots, update)
+                if update:
+                    table.rows = events.size if keys is None else table.rows
+                    self.shortcut = live.shortcut(cell, self.store, events, slots, keys is None)
+                return _tree.unflatten(stepped.structure, stepped.outputs)
             advance = Advance(subject, table, connection, self.policy)
-            stepped = advance.call(inputs(), given, slots, update, keys is None)
-        return _tree.unflatten(stepped.structure, [leaf.squeeze(axis) for leaf in stepped.outputs])
+            y, structure, _ = advance.call(events.laid_out(layout), given, slots, update, keys is None)
+        return _tree.unflatten(structure, [leaf.flatten(0, 1) for leaf in y])
+
+    def _live_for(self, subject: Subject, table: Table, events: Events, slots: Integers) -> Live | None:
+        if not (subject.recognised.sealed and table.fitted and events.size and slots.min() >= 0):
+            return None
+        if not is_plain(events.leaves):
+            return None
+        if self._live is None or not self._live.suits(subject, table, events):
+            self._live = Live(subject, table, events, self.policy.backend)
+        return self._live if self._live.stepper else None
 
 
 def _require_plain_call() -> None:

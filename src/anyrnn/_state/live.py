@@ -1,21 +1,21 @@
 """The short way for a frozen cell: one step of known, distinct keys, straight on the table's memory."""
 
-import time
-
 import torch
 from torch import Tensor, nn
 
-from anyrnn import _tree
-from anyrnn._arguments import Call, Inputs
+from anyrnn._arguments import Call, Events
 from anyrnn._backends.cpu.runner import CpuRunner
 from anyrnn._backends.cpu.stepper import Repeater
-from anyrnn._capture.environment import find_obstacle, in_backward
+from anyrnn._capture.environment import find_obstacle, is_intercepted
 from anyrnn._cell.call import Form, Operands, Stepped
 from anyrnn._cell.samples import Slot
 from anyrnn._dispatch import choose
-from anyrnn._layout import Integers
+from anyrnn._layout import Grid, Integers
+from anyrnn._state.keys import Keys, read_keys
+from anyrnn._state.store import Store
 from anyrnn._state.table import Table
 from anyrnn._subject import Sealed, Subject
+from anyrnn._tree import LEAF, NOTHING
 
 CPU = torch.device("cpu")
 
@@ -23,63 +23,71 @@ CPU = torch.device("cpu")
 class Live:
     """For one subject, and inputs and state of one form."""
 
-    def __init__(self, subject: Subject, table: Table, inputs: Inputs, backend: str) -> None:
+    def __init__(self, subject: Subject, table: Table, events: Events, backend: str) -> None:
         assert table.state is not None
-        self.subject, self._form = subject, _form_of(table, inputs.leaves, inputs.x, inputs.context, 2)
-        state = [slot.zeros(inputs.layout.rows) for slot in table.state.slots]
-        form = Form(inputs.x, inputs.context, table.state.structure)
+        self._subject, self._form = subject, _form_of(table, events)
+        self._last_rows = 0
+        inputs = events.laid_out(Grid(1, events.size))
+        operands = Operands(inputs.leaves, [slot.zeros(inputs.layout.rows) for slot in table.state.slots], [])
+        call = Call.of(subject, Form(inputs.x, inputs.context, table.state.structure), operands, inputs.layout)
         with torch.no_grad():
-            self._capture, runner, _ = choose(
-                Call.of(subject, form, Operands(inputs.leaves, state, []), inputs.layout), backend
-            )
+            self._capture, runner, _ = choose(call, backend)
         weights = dict(enumerate(subject.recognised.weights))
         self.stepper = runner.stepper(weights) if isinstance(runner, CpuRunner) else None
 
-    def suits(
-        self, subject: Subject, table: Table, leaves: list[Tensor], x: _tree.Structure, context: _tree.Structure
-    ) -> bool:
-        return subject is self.subject and self._form == _form_of(table, leaves, x, context, 1)
+    def suits(self, subject: Subject, table: Table, events: Events) -> bool:
+        return subject is self._subject and self._form == _form_of(table, events)
 
     def step(self, table: Table, leaves: list[Tensor], slots: Integers, update: bool) -> Stepped:
         assert self.stepper and self._capture and table.state
         outputs = [slot.empty(len(slots)) for slot in self._capture.output_slots]
-        self.stepper.run(self.stepper.bind(leaves, outputs, table.state.tensors, slots, update), len(slots))
+        arguments = self.stepper.bind(leaves, outputs, table.state.tensors, table.used_at, slots, update)
+        self.stepper.run(arguments, len(slots))
         if update:
-            table.used_at[slots] = time.time()
             table.detach(slots)
         return Stepped(outputs, self._capture.output_structure, [])
 
     def shortcut(
-        self, cell: nn.Module, table: Table, x: object, context: object, stepped: Stepped, slots: Integers
+        self, cell: nn.Module, store: Store, events: Events, slots: Integers, keyless: bool
     ) -> "Shortcut | None":
-        """For the step without keys that has just been taken, if it is small and has one tensor in and out."""
-        assert self.stepper and table.state
-        if not isinstance(x, Tensor) or context is not None or stepped.structure != _tree.LEAF or not x.is_contiguous():
+        """For the step just taken, if it is small and as large as the last, with one tensor in and out."""
+        table, rows = store.scope.get().table, len(slots)
+        assert self.stepper and self._capture and table.state
+        repeats, self._last_rows = rows == self._last_rows, rows
+        bare = (events.x, events.context, self._capture.output_structure) == (LEAF, NOTHING, LEAF)
+        if not repeats or not bare or not isinstance(cell, Sealed) or self.stepper.workers(rows) > 1:
             return None
-        if self.stepper.workers(len(slots)) > 1 or not isinstance(cell, Sealed):
-            return None
-        x, y = torch.empty_like(x), torch.empty_like(stepped.outputs[0])
-        repeat = Repeater(self.stepper, self.stepper.bind([x], [y], table.state.tensors, slots, True), x, y)
-        return Shortcut(repeat, cell, table, slots)
+        x, y, slots = Slot.of(events.leaves[0]).empty(rows), self._capture.output_slots[0].empty(rows), slots.copy()
+        arguments = self.stepper.bind([x], [y], table.state.tensors, table.used_at, slots, True)
+        return Shortcut(Repeater(self.stepper, arguments, x, y), cell, store, slots, keyless)
 
 
 class Shortcut:
-    """Repeats a step without keys, for as long as the table's slots stay as they are."""
+    """Repeats a step of one size, for as long as the table's slots stay as they are. Every line here is felt."""
 
-    def __init__(self, repeat: Repeater, cell: Sealed, table: Table, slots: Integers) -> None:
-        self._repeat, self._cell, self._subject = repeat, cell, cell.sealed
-        self._version, self._slots = table.version, slots
+    def __init__(self, repeater: Repeater, cell: Sealed, store: Store, slots: Integers, keyless: bool) -> None:
+        """`slots` is the array that the repeater reads."""
+        self._take, self._cell, self._subject, self._store = repeater.take, cell, cell.sealed, store
+        self._version, self._slots, self._keyless = store.scope.get().table.version, slots, keyless
 
-    def __call__(self, cell: nn.Module, table: Table, x: Tensor) -> Tensor | None:
+    def take(self, cell: nn.Module | None, x: Tensor, keys: object) -> Tensor | None:
         """None if the call must go the long way."""
-        if cell is not self._cell or self._cell.sealed is not self._subject or table.version is not self._version:
+        if cell is not self._cell or self._cell.sealed is not self._subject or (keys is None) is not self._keyless:
             return None
-        if table.connections or table.history is not None or in_backward() or not is_plain([x]):
+        if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()) or is_intercepted():
             return None
-        y = self._repeat(x)
-        if y is not None:
-            table.used_at[self._slots] = time.time()
-        return y
+        with self._store.lock:
+            table = self._store.scope.get().table
+            if table.version is not self._version or table.connections or table.history is not None:
+                return None
+            return self._take(x) if keys is None or self._aim(table, read_keys(keys)) else None
+
+    def _aim(self, table: Table, keys: Keys) -> bool:
+        if keys.size != len(self._slots):
+            return False
+        self._slots[:] = table.find(keys)
+        found = set(self._slots.tolist())
+        return len(found) == keys.size and -1 not in found
 
 
 def is_plain(leaves: list[Tensor]) -> bool:
@@ -91,6 +99,6 @@ def is_plain(leaves: list[Tensor]) -> bool:
     return True
 
 
-def _form_of(table: Table, leaves: list[Tensor], x: _tree.Structure, context: _tree.Structure, leading: int) -> object:
+def _form_of(table: Table, events: Events) -> object:
     assert table.state is not None
-    return x, context, [Slot.of(leaf, leading) for leaf in leaves], table.state.structure, table.state.slots
+    return events.x, events.context, list(map(Slot.of, events.leaves)), table.state.structure, table.state.slots

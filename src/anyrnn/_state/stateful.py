@@ -84,8 +84,14 @@ class Stateful(nn.Module):
 
     def step(self, x: Any, *, keys: Any = None, starts: Any = None, context: Any = None, update: bool = True) -> Any:
         """Takes events `[N, ...]`; a repeated key takes its own in order. With `update=False`, nothing is stored."""
-        step = _eager(self._calls.step) if torch.compiler.is_compiling() else self._calls.step
-        return step(self.cell, x, keys, starts, context, update)
+        if torch.compiler.is_compiling():
+            return _eager(self._calls.step)(self.cell, x, keys, starts, context, update)
+        shortcut = self._calls.shortcut
+        if shortcut is not None and starts is None and context is None and update is True:
+            y = shortcut.take(self._modules["cell"], x, keys)
+            if y is not None:
+                return y
+        return self._calls.step(self.cell, x, keys, starts, context, update)
 
     def state(self, keys: Any = None) -> Any:
         """Copies, row first, in the order of `keys()` by default. An unknown key has the initial state."""

@@ -89,7 +89,8 @@ class Table:
         end = self.end + keys.size - len(reused)
         slots = np.concatenate([reused, np.arange(self.end, end)])
         capacity = len(self.used_at) if end <= len(self.used_at) else room_for(end)
-        self.version = object()
+        if capacity > len(self.used_at):
+            self.version = object()
         columns.reserve(capacity)
         if self.history is not None:
             self.history.reserve(capacity)

@@ -190,6 +190,10 @@ class Value:
     def store(self, value: Any) -> None:
         self.code.builder.store(self.code.value(value).raw, self.raw, align=1)
 
+    def claim(self, count: "Value | int") -> "Value":
+        """Adds to an int64 that all workers share, and gives what it was."""
+        return Value(self.code, self.code.builder.atomic_rmw("add", self.raw, self.code.value(count).raw, "monotonic"))
+
     def __getitem__(self, index: "Value | int") -> "Value":
         """An entry of an array of int64."""
         return (self + index * 8).load()

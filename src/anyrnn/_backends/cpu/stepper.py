@@ -1,9 +1,14 @@
 """One step of a sealed cell, with no gradient, on rows of a state table that are read and written in place."""
 
 import array
+import struct
+import sys
+import time
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from anyrnn._backends.cpu import jit, memory, threads
@@ -17,7 +22,7 @@ from anyrnn._backends.cpu.target import Target
 from anyrnn._compiler.ir import Node
 from anyrnn._layout import Integers
 
-TILE_ROWS = 48
+TILE_ROWS = 36
 # The rows of a large table lie far apart, so each is asked for this many rows early.
 ROWS_AHEAD = 4
 MAX_PREFETCH_BYTES = 1024
@@ -45,10 +50,11 @@ class Stepper:
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
         table: Sequence[Tensor],
+        used_at: NDArray[np.float64],
         slots: Integers,
         update: bool,
     ) -> Arguments:
-        """`slots` are distinct rows of `table`. The job does not keep the table alive, which must be free to grow."""
+        """`slots` are distinct rows of `table` and `used_at`, which the job does not keep alive, so they can grow."""
         arguments, rows = Arguments(self.places, self._base.job), len(slots)
         for node in self.sweep.inputs:
             arguments.given(node.params, inputs[node.params[1]], (rows,), node)
@@ -57,13 +63,16 @@ class Stepper:
         for position, (node, _) in self.sweep.carry.items():
             arguments.table(position, table[position], node)
         arguments.integers("slots", slots)
-        arguments.update({"rows": rows, "update": update})
+        now = int.from_bytes(struct.pack("=d", time.time()), sys.byteorder, signed=True)
+        arguments.update({"rows": rows, "update": update, "used_at": used_at.ctypes.data, "now": now})
         return arguments
 
     def run(self, arguments: Arguments, rows: int) -> None:
         workers = self.workers(rows)
+        tile = min(TILE_ROWS, -(-rows // workers))
+        claimed = array.array("q", [workers * tile])
         with memory.scratch(workers * self.scratch_bytes) as start:
-            arguments.update({"scratch": start, "workers": workers})
+            arguments.update({"scratch": start, "workers": workers, "tile": tile, "claimed": claimed.buffer_info()[0]})
             self.task(workers, arguments.address)
 
 
@@ -72,36 +81,41 @@ class Repeater:
 
     def __init__(self, stepper: Stepper, arguments: Arguments, x: Tensor, y: Tensor) -> None:
         """`x` and `y` are the only input and output, and contiguous."""
-        self._stepper, self._arguments, self._scratch = stepper, arguments, memory.allocate(stepper.scratch_bytes)
-        arguments.update({"scratch": self._scratch.data_ptr(), "workers": 1})
-        self._job, self._address, self._call = arguments.job, arguments.address, stepper.task.call
+        self._alive = stepper, arguments, (scratch := memory.allocate(stepper.scratch_bytes))
+        arguments.update({"scratch": scratch.data_ptr(), "workers": 1, "tile": TILE_ROWS})
+        self._job, self._call = arguments.job, stepper.task.alone(arguments.address)
+        self._clock = memoryview(self._job).cast("B").cast("d")[stepper.places["now"] :]
         self._x_place, self._y_place = stepper.places.get(("inputs", 0), -1), stepper.places["results", 0]
-        self._shape, self._dtype, self._nbytes, self._y = x.shape, x.dtype, x.nbytes, torch.empty_like(y)
+        self._shape, self._dtype, self._nbytes, self._y = x.shape, x.dtype, x.nbytes, y
 
-    def __call__(self, x: Tensor) -> Tensor | None:
+    def take(self, x: Tensor) -> Tensor | None:
         """None if `x` is not plain memory of the same shape."""
-        if x.shape != self._shape or x.dtype is not self._dtype or not x.is_cpu or not x.is_contiguous() or x.is_neg():
+        try:
+            address, storage = x.data_ptr(), x.untyped_storage()
+            if x.shape != self._shape or x.dtype is not self._dtype or not x.is_cpu or not x.is_contiguous():
+                return None
+        except RuntimeError:  # it is sparse or nested
             return None
-        address, storage = x.data_ptr(), x.untyped_storage()
-        if not address or address + self._nbytes > storage.data_ptr() + storage.nbytes():
+        if not address or address + self._nbytes > storage.data_ptr() + storage.nbytes() or x.is_neg():
             return None
-        y = torch.empty_like(self._y)
-        self._job[self._x_place], self._job[self._y_place] = address, y.data_ptr()
-        self._call(0, 1, self._address)
+        y, job = torch.empty_like(self._y), self._job
+        job[self._x_place], job[self._y_place], self._clock[0] = address, y.data_ptr(), time.time()
+        self._call()
         return y
 
 
 def _emit_step(frame: Frame) -> None:
     code, job, sweep = frame.code, frame.job, frame.schedule.sweep
-    first, end = frame.share(job.number("rows"))
-    slots = job.pointer("slots")
-    with code.loop(end, first, TILE_ROWS) as top:
-        size = (end - top).at_most(TILE_ROWS)
+    slots, end, tile = job.pointer("slots"), job.number("rows"), job.number("tile")
+    top = code.variable(frame.worker * tile)
+    with code.repeat() as only_while:
+        only_while(top.value < end)
+        size = (end - top.value).at_most(tile)
 
         def move(node: Node, key: tuple[str, int], inward: bool) -> None:
             start, pitch = frame.address(node, 0)
             with code.loop(size) as place:
-                row = top + place
+                row = top.value + place
                 outside = job.row(key, slots[row] if key[0] == "table" else row)
                 if inward and key[0] == "table":
                     later = job.row(key, slots[(row + ROWS_AHEAD).at_most(end - 1)])
@@ -121,3 +135,11 @@ def _emit_step(frame: Frame) -> None:
         with code.when(job.number("update").ne(0)):
             for position, (_, leaving) in sweep.carry.items():
                 move(leaving, ("table", position), inward=False)
+            with code.loop(size) as place:
+                job.pointer("used_at")[slots[top.value + place]] = job.number("now")
+        # No row's result depends on who computes it, so the faster worker takes more.
+        with code.either(job.number("workers").eq(1)) as (alone, together):
+            with alone:
+                top.value += tile
+            with together:
+                top.value = job.pointer("claimed").claim(tile)

@@ -7,6 +7,7 @@ forked worker.
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,10 +38,14 @@ class Task:
 
     def __init__(self, address: int) -> None:
         self._address = address
-        self.call = _Task(address)
+        self._call = _Task(address)
+
+    def alone(self, job: int) -> Callable[[], None]:
+        """The call for one worker, with its arguments converted once."""
+        return functools.partial(self._call, ctypes.c_int64(0), ctypes.c_int64(1), ctypes.c_void_p(job))
 
     def __call__(self, workers: int, job: int) -> None:
         if workers == 1 or available() == 1:
-            self.call(0, workers, job)
+            self._call(0, workers, job)
         elif _parallel_for()(0, workers, 1, self._address, job):
             raise RuntimeError("torch could not start its threads")

@@ -1,0 +1,136 @@
+"""Frozen cells, and the short ways that their steps take."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from cells import Elman, LayerNormLSTM, Nested, Sliced, sequence
+from oracle import assert_close, each, random_flags, tensors
+from torch import nn
+
+import anyrnn
+from anyrnn._backends.cpu import stepper
+
+GAIN = torch.ones(5)
+
+
+def warmed(cell, x, **options):
+    """A frozen and a plain Stateful, after enough steps for the first to take its shortcut."""
+    pair = anyrnn.Stateful(anyrnn.freeze(cell)), anyrnn.Stateful(copy.deepcopy(cell).requires_grad_(False))
+    for _ in range(4):
+        step_both(pair, x, **options)
+    return pair
+
+
+def step_both(pair, x, **options):
+    for ours, theirs in zip(*[tensors(rnn.step(x, **options)) for rnn in pair], strict=True):
+        assert ours.dtype is theirs.dtype
+        assert_close(ours, theirs)
+    list(map(assert_close, *[tensors(rnn.state()) for rnn in pair]))
+
+
+@pytest.fixture(autouse=True)
+def _few_rows_on_one_thread(monkeypatch):
+    monkeypatch.setattr(stepper.Stepper, "workers", lambda _, rows: 1 if rows < 50 else 2)
+
+
+@pytest.mark.parametrize("rows", [1, 41, 150])
+@pytest.mark.parametrize("cell_type", [LayerNormLSTM, Nested, Sliced, nn.GRU])
+def test_steps_are_the_cells_own(cell_type, rows):
+    cell = cell_type(7, 33)
+    xs = sequence(cell, 6, rows, 7)
+    rnn, expected = anyrnn.Stateful(anyrnn.freeze(cell)), anyrnn.scan(cell, xs, backend="reference")
+    found = [rnn.step(each(lambda leaf, t=t: leaf[t], xs)) for t in range(6)]
+    assert rnn._calls._live.stepper
+    assert bool(rnn._calls.shortcut) == (rows < 50 and cell_type is not Nested)
+    list(map(assert_close, tensors((each(lambda *steps: torch.stack(steps), *found), rnn.state())), tensors(expected)))
+
+
+@pytest.mark.parametrize("keys", [None, [3, 8]])
+def test_the_shortcut_notices_every_change(keys):
+    pair = warmed(nn.LSTMCell(3, 300), x := torch.randn(2, 3), keys=keys)
+    state = (torch.randn(3000, 300),) * 2
+    changes = [
+        lambda rnn: rnn.set_state(range(3000), state),
+        lambda rnn: rnn.forget([0, 3]),
+        lambda rnn: rnn.step(x, keys=[8, 8]),
+        lambda rnn: rnn.step(x, keys=[1, -5]),
+        lambda rnn: rnn.step(x, keys=[8, 3], starts=[1, 0]),
+        lambda rnn: rnn.step(x, keys=keys, update=False),
+        lambda rnn: rnn.restore(rnn.snapshot()),
+        lambda rnn: rnn.double().float(),
+        lambda rnn: rnn.cell.half().float(),
+        lambda rnn: rnn.clear(),
+    ]
+    for change in changes:
+        list(map(change, pair))
+        for _ in range(4):
+            step_both(pair, x, keys=keys)
+    with pair[0].scratch(), pair[1].scratch():
+        step_both(pair, x, keys=keys)
+    for strided in (torch.randn(3, 2).t(), torch.randn(3).expand(2, 3), torch._neg_view(x), nn.Parameter(x)):
+        step_both(pair, strided, keys=keys)
+    pair[1].cell = nn.LSTMCell(3, 300)
+    pair[0].cell = anyrnn.freeze(pair[1].cell)
+    step_both(pair, x, keys=keys)
+
+
+def test_the_shortcut_refuses_what_the_long_way_does():
+    rnn, _ = warmed(nn.GRUCell(3, 5), torch.randn(2, 3))
+    before, shrunk = rnn.state(), torch.randn(2, 3)
+    shrunk.untyped_storage().resize_(4)
+    for x in (
+        torch.randn(2, 4),
+        torch.randn(3, 3),
+        torch.randn(2, 3).double(),
+        torch.eye(2, 3).to_sparse(),
+        shrunk,
+        [1],
+    ):
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=r"\bx\b|freed or shrunk|out of bounds"):
+            rnn.step(x)
+    assert torch.equal(rnn.state(), before)
+
+
+def test_it_is_a_copy_in_eval_mode_with_nothing_to_train():
+    cell, x = Elman(shape=nn.Dropout(0.5)), torch.randn(4, 2, 3)
+    frozen = anyrnn.freeze(cell).train()
+    assert cell.training
+    assert cell.from_x.weight.requires_grad
+    expected, _ = anyrnn.scan(cell.eval(), x)
+    cell.from_h.weight.data.zero_()
+    for twin in (frozen, anyrnn.freeze(frozen), copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen))):
+        y, _ = anyrnn.scan(twin, x, backend="fused")
+        assert torch.equal(y, expected)
+        assert not y.requires_grad
+        assert not twin.state_dict()
+        assert_close(twin(x[0], twin.initial_state(2)), y[0])
+        assert twin.hidden == 5
+
+
+def test_equal_cells_do_not_share_laid_out_weights():
+    x, flags = torch.randn(5, 3, 7), random_flags(5, 3)
+    for cell in (LayerNormLSTM(7, 19), LayerNormLSTM(7, 19)):
+        frozen = anyrnn.freeze(cell)
+        for _ in range(2):
+            assert torch.equal(anyrnn.scan(frozen, x, **flags)[0], anyrnn.scan(cell, x, **flags)[0])
+
+
+def test_an_input_that_requires_grad_gets_it():
+    pair = warmed(nn.GRUCell(3, 5), x := torch.randn(2, 3))
+    x.requires_grad_()
+    assert_close(*[torch.autograd.grad(rnn.step(x).sum(), x)[0] for rnn in pair])
+
+
+def test_a_global_tensor_is_still_read_at_every_call():
+    pair = warmed(Elman(shape=lambda h: h * GAIN.exp()), x := torch.randn(2, 3))
+    GAIN.add_(1)
+    step_both(pair, x)
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+@pytest.mark.parametrize("cell", [Elman(shape=lambda h: h.sort().values), Elman().double()])
+def test_a_cell_without_kernels(cell):
+    pair = warmed(cell, torch.randn(2, 3, dtype=cell.from_x.weight.dtype))
+    assert pair[0]._calls._live.stepper is None
