@@ -7,10 +7,9 @@ import argparse
 import os
 import tempfile
 import time
-from pathlib import Path
 
 import torch
-from measure import in_new_process, status_bytes
+from measure import in_new_process, peak_during
 from torch import nn
 from workloads import LayerNormLSTM
 
@@ -44,10 +43,7 @@ def peak_bytes(ours, grad, shape):
             torch.autograd.grad(y, [x, *module.parameters()], upstream[:length])
 
     run(2)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = status_bytes("VmRSS")
-    run(steps)
-    return status_bytes("VmHWM") - before
+    return peak_during(lambda: run(steps))
 
 
 def main(argv=None):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measure import in_new_process, ratio, require_same, status_bytes, take_turns
+from measure import in_new_process, peak_during, ratio, require_same, status_bytes, take_turns
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -202,11 +202,9 @@ def peak_for_keys(cell_type, count):
     cell = cell_type(WIDTH, WIDTH)
     row_bytes = 8 + 4 * WIDTH * (2 if cell_type is nn.LSTMCell else 1)
     filled(cell, 10)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before, start = status_bytes("VmRSS"), time.perf_counter()
-    rnn = filled(cell, count)
-    peak, seconds = status_bytes("VmHWM") - before, time.perf_counter() - start
-    if len(rnn.keys()) != count:
+    tables, start = [], time.perf_counter()
+    peak, seconds = peak_during(lambda: tables.append(filled(cell, count))), time.perf_counter() - start
+    if len(tables[0].keys()) != count:
         raise SystemExit("keys were lost")
     return peak / (count * row_bytes), seconds
 

@@ -72,6 +72,14 @@ def status_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def peak_during(run):
+    """The most resident memory above the level before the call."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = status_bytes("VmRSS")
+    run()
+    return status_bytes("VmHWM") - before
+
+
 def matmul_rate():
     """FLOP/s of a 2048^3 product: the most that this machine gives."""
     matrix = torch.randn(2048, 2048)

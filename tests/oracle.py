@@ -97,7 +97,7 @@ def gradients(results, upstream, sources):
 
 def compare(cell, x, state=None, *, backend="fused", batch_first=False, tolerance=1e-5, floor=1e-3, **options):
     """Checks outputs, final state and every gradient. `x` and the flags are time first, whatever `batch_first` is."""
-    context = options.pop("context", None)
+    context, memory = options.pop("context", None), options.pop("memory", None)
     given = each(lambda leaf: leaf.detach().requires_grad_(leaf.is_floating_point()), (x, state, context))
     turn = (lambda leaf: leaf.transpose(0, 1)) if batch_first else (lambda leaf: leaf)
     flags = {name: turn(options[name]) for name in ("mask", "starts", "detach") if options.get(name) is not None}
@@ -106,6 +106,7 @@ def compare(cell, x, state=None, *, backend="fused", batch_first=False, toleranc
         each(turn, given[0]),
         given[1],
         context=given[2],
+        memory=memory,
         backend=backend,
         batch_first=batch_first,
         **options | flags,

@@ -134,3 +134,11 @@ def test_a_global_tensor_is_still_read_at_every_call():
 def test_a_cell_without_kernels(cell):
     pair = warmed(cell, torch.randn(2, 3, dtype=cell.from_x.weight.dtype))
     assert pair[0]._calls._live.stepper is None
+
+
+def test_a_train_method_that_returns_nothing():
+    class Terse(Elman):
+        def train(self, mode=True):
+            super().train(mode)
+
+    assert anyrnn.Stateful(anyrnn.freeze(Terse())).step(torch.ones(2, 3)).shape == (2, 5)

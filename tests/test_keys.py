@@ -32,6 +32,7 @@ FORMS = [
     (pd.Series(NAMES, dtype="string[pyarrow]"), NAMES),
     (pa.array(NAMES).dictionary_encode(), NAMES),
     *[(make(PLACES), PLACES) for make in (list, np.array, torch.tensor, pd.DataFrame, pa.array, np.asfortranarray)],
+    (pd.DataFrame({"a": IDS, "b": np.array(IDS, np.uint64)}), list(zip(IDS, IDS))),
     (list(torch.tensor(PLACES)), PLACES),
     (pd.MultiIndex.from_tuples(PLACES), PLACES),
 ]
@@ -58,6 +59,10 @@ REFUSED = [
         (make(["a", None, "c", "d", "e"]), ValueError, r"missing values.*keys\[1\]")
         for make in (list, pd.Series, pa.array)
     ],
+    (pa.chunked_array([pa.array(GAP).dictionary_encode()]), ValueError, r"missing values.*keys\[1\]"),
+    (pa.table({"a": IDS, "b": pa.array(GAP).dictionary_encode()}), ValueError, r"missing values.*keys\[1\]"),
+    (pd.Series(pd.arrays.ArrowExtensionArray(pa.array(GAP).dictionary_encode())), ValueError, "missing values"),
+    (pd.DataFrame({"name": NAMES}), TypeError, "rows of strings"),
     (np.ma.masked_equal(IDS, 120), ValueError, r"missing values.*keys\[3\]"),
     ([(1, 2)] * 4 + [(1, None)], ValueError, r"missing values.*keys\[4\]"),
     (torch.tensor([1, torch.nan, 3, 4, 5]), ValueError, "missing values"),

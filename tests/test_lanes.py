@@ -1,10 +1,12 @@
 """data.Lanes."""
 
 import copy
+import multiprocessing
 import pickle
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -167,3 +169,13 @@ def test_leaving_out_batch_size_none(options):
 def test_bad_arguments(sequences, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         list(Lanes(sequences, **{"batch_size": 2, "chunk_length": 2} | options))
+
+
+def test_another_process_has_its_own_epoch():
+    lanes = Lanes(pd.Series(numbered(LENGTHS[:50]), index=range(100, 150)), 4, 10, shuffle=True)
+    before = lanes[0].x
+    process = multiprocessing.get_context("fork").Process(target=lanes.set_epoch, args=(1,))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    assert torch.equal(lanes[0].x, before)

@@ -15,21 +15,10 @@ import anyrnn
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
-LAYERS = [
-    *(
-        "_errors",
-        "_tree",
-        "_layout",
-        "_flags",
-        "_cell",
-        "_reference",
-        "_compiler",
-        "_capture",
-        "_backends",
-    ),
-    *("_autograd", "_subject", "_frozen", "_arguments", "_dispatch", "_scan", "_inspect", "_state", "_lanes", "data"),
-    *("_demo", "__main__", "__init__"),
-]
+LAYERS = """
+    _errors _tree _layout _flags _cell _reference _compiler _capture _backends _autograd _memory _subject _frozen
+    _arguments _dispatch _scan _inspect _state _fold _lanes data _demo __main__ __init__
+""".split()  # noqa: SIM905
 
 
 def imports(path):
@@ -57,7 +46,7 @@ def test_only_the_contracts_names_are_public():
     def public(owner, inherited=object):
         return " ".join(name for name in dir(owner) if not name.startswith("_") and not hasattr(inherited, name))
 
-    assert public(anyrnn) == "NotFusable Stateful check data explain freeze scan"
+    assert public(anyrnn) == "NotFusable Stateful check data explain fold freeze scan to_dense"
     assert public(anyrnn.data) == "Lanes"
     assert public(anyrnn.data.Lanes) == "set_epoch"
     assert public(anyrnn.Stateful(nn.GRUCell(1, 1)), nn.Module()) == (
@@ -65,7 +54,7 @@ def test_only_the_contracts_names_are_public():
     )
 
 
-@pytest.mark.parametrize("name", ["scan", "check", "explain", "freeze", "Stateful", "data.Lanes"])
+@pytest.mark.parametrize("name", ["scan", "check", "explain", "freeze", "fold", "to_dense", "Stateful", "data.Lanes"])
 def test_docstring_examples(name):
     example = doctest.DocTestParser().get_doctest(operator.attrgetter(name)(anyrnn).__doc__, {}, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)

@@ -221,3 +221,25 @@ def test_a_full_disk_and_a_kill_leave_the_previous_file_whole(tmp_path):
     """)
     assert killed.split() == [str(int(signal.SIGKILL))] * 25
     assert os.listdir(tmp_path) == ["state"]
+
+
+class Summing(nn.Module):
+    """Says nothing of its state until it has run."""
+
+    def __init__(self, copies):
+        super().__init__()
+        self.copies, self.gain = copies, nn.Parameter(torch.ones(2))
+
+    def forward(self, x, total=None):
+        step = (x * self.gain).double()[:, None].expand(-1, self.copies, -1)
+        return step.clone() if total is None else total + step
+
+
+def test_a_cell_without_initial_state_keeps_its_precision_and_refuses_another_shape():
+    rnn, fresh, other = (anyrnn.Stateful(Summing(copies)) for copies in (3, 3, 4))
+    for of in (rnn, other):
+        of.step(torch.randn(5, 2))
+    with pytest.raises(ValueError, match="another cell"):
+        rnn.restore(other.snapshot())
+    fresh.restore(rnn.snapshot())
+    assert torch.equal(fresh.step(torch.ones(5, 2)), rnn.step(torch.ones(5, 2)))

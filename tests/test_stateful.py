@@ -1,6 +1,8 @@
 """Stateful as a module: its methods, its errors, and its life among threads, copies and devices."""
 
+import asyncio
 import copy
+import enum
 import gc
 import pickle
 import random
@@ -92,19 +94,25 @@ def test_a_cell_that_raises_changes_nothing_not_even_the_kind_of_keys():
     assert same(contents(rnn), before)
 
 
-def test_ctrl_c_while_storing_leaves_the_table_whole(rnn, monkeypatch):
-    twin, put, interrupts = copy.deepcopy(rnn), columns.Columns.put, [KeyboardInterrupt()]
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_signal_while_storing_finds_and_leaves_the_table_whole(rnn, monkeypatch, error, reads):
+    twin, put, interrupts, seen = copy.deepcopy(rnn), columns.Columns.put, [error()], []
+    table = rnn._table
 
     def interrupted(self, rows, leaves):
-        if self is rnn._table.state and interrupts:
+        if self is table.state and interrupts:
             put(self, rows, leaves[:1])
-            raise interrupts.pop()
+            interrupt = interrupts.pop()
+            seen.append(reads and rnn.state())
+            raise interrupt
         put(self, rows, leaves)
 
     monkeypatch.setattr(columns.Columns, "put", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(error):
         rnn.step(X, keys=[1, 9])
     twin.step(X, keys=[1, 9])
+    assert not reads or same(seen[0], twin.state())
     assert same([rnn.keys(), rnn.state()], [twin.keys(), twin.state()])
 
 
@@ -395,3 +403,129 @@ def test_unbounded_history_has_a_limit(monkeypatch):
         rnn(CHUNK)
     rnn.detach()
     rnn(CHUNK)
+
+
+class Tokens(nn.Module):
+    def __init__(self, after):
+        super().__init__()
+        self.embed, self.after, self.cell = nn.Embedding(9, 3), after, nn.GRUCell(3, 5)
+
+    def initial_state(self, n):
+        return torch.zeros(n, 5)
+
+    def forward(self, token, h):
+        return self.cell(self.after(self.embed(token - 1)), h)
+
+
+def dropping_hook():
+    after = nn.Identity()
+    after.register_forward_hook(lambda *args: nn.functional.dropout(args[2]))
+    return after
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (nn.Dropout(), "draws random"),
+        (dropping_hook(), "draws random"),
+        (nn.BatchNorm1d(3), "mixes rows"),
+        (nn.utils.spectral_norm(nn.Linear(3, 3)), "changes itself"),
+    ],
+)
+def test_history_judges_a_cell_on_the_real_input(after, message):
+    with pytest.raises(ValueError, match=message):
+        anyrnn.Stateful(Tokens(after), history=1, backend="reference").step(torch.tensor([1, 4, 7]))
+
+
+def test_history_outlasts_an_attribute_that_keeps_changing():
+    class Annealed(Elman):
+        def forward(self, x, h):
+            return super().forward(x, h) * (self.temperature > 0)
+
+    cell, x = Annealed(), torch.randn(30, 2, 3)
+    rnn = anyrnn.Stateful(cell, history=None, backend="reference")
+    for cell.temperature, events in enumerate(x, 1):
+        y = rnn.step(events)
+    expected = anyrnn.scan(cell, x, backend="reference")[1]
+    list(map(assert_close, *[torch.autograd.grad(of.sum(), cell.parameters()) for of in (y, expected)]))
+
+
+def test_history_of_a_complex_state():
+    class Spinning(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.angle = nn.Parameter(torch.randn(3))
+
+        def initial_state(self, n):
+            return torch.zeros(n, 3, dtype=torch.complex64)
+
+        def forward(self, x, z):
+            return z * torch.exp(1j * self.angle) + x
+
+    rnn = anyrnn.Stateful(cell := Spinning(), history=None, backend="reference")
+    last = [rnn.step(x) for x in CHUNK][-1], anyrnn.scan(cell, CHUNK, backend="reference")[1]
+    assert_close(*[torch.autograd.grad(z.real.sum(), cell.angle)[0] for z in last])
+
+
+def test_history_warns_of_an_encoder_even_if_the_cell_learns_nothing():
+    with pytest.warns(UserWarning, match="Move the encoder"):
+        anyrnn.Stateful(anyrnn.freeze(nn.GRUCell(3, 5)), history=2).step(X.clone().requires_grad_())
+
+
+def test_a_task_that_outlives_scratch_uses_the_real_table():
+    rnn = anyrnn.Stateful(nn.GRUCell(3, 5))
+
+    async def later():
+        rnn.step(X, keys=[4, 2])
+
+    async def main():
+        with rnn.scratch():
+            task = asyncio.create_task(later())
+        await task
+
+    asyncio.run(main())
+    assert rnn.keys().tolist() == [4, 2]
+
+
+def test_detach_inside_connected_frees_the_graph():
+    rnn, x = anyrnn.Stateful(nn.GRUCell(3, 5)), X.clone().requires_grad_()
+    alive = weakref.ref(x)
+    with rnn.connected():
+        rnn.step(x)
+        del x
+        rnn.detach([0])
+        assert alive() is not None
+        rnn.detach([1])
+        assert alive() is None
+
+
+@pytest.mark.parametrize("calls", [1, 30])
+def test_detach_cuts_every_key(calls):
+    rnn = anyrnn.Stateful(nn.GRUCell(3, 5), history=3)
+    rnn.set_state(range(100), torch.zeros(100, 5))
+    for _ in range(2):
+        for key in range(calls):
+            rnn.step(X, keys=[key, 99])
+        assert contents(rnn)["history.counts"].any()
+        rnn.detach()
+        assert not contents(rnn)["history.counts"].any()
+
+
+def test_deepcopy_keeps_the_users_classes():
+    class Part(enum.Enum):
+        SLOW = 1
+
+    class Needy(nn.Module):
+        def forward(self, x, state):
+            return {Part.SLOW: state[Part.SLOW]._replace(h=x)}
+
+    rnn = anyrnn.Stateful(Needy(), backend="reference")
+    rnn.set_state(None, {Part.SLOW: Memory(X, X)})
+    assert type(copy.deepcopy(rnn).state()[Part.SLOW]) is Memory
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [lambda cell: cell, anyrnn.freeze])
+def test_a_torchscript_cell(wrap):
+    cell = nn.GRUCell(3, 5)
+    assert_close(anyrnn.Stateful(wrap(torch.jit.script(cell)))(CHUNK), anyrnn.scan(cell, CHUNK)[0])

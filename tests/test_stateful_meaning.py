@@ -33,9 +33,9 @@ class WithContext(nn.Module):
 class Program:
     """Makes the same random calls on a Stateful and on the loop."""
 
-    def __init__(self, cell, history, backend, batch_first, kind, seed):
+    def __init__(self, cell, history, backend, batch_first, kind, seed, memory=None):
         self.cell, self.batch_first, self.kind, self.random = cell, batch_first, kind, random.Random(seed)
-        self.rnn = anyrnn.Stateful(cell, history=history, batch_first=batch_first)
+        self.rnn = anyrnn.Stateful(cell, history=history, batch_first=batch_first, memory=memory)
         self.rnn._calls.policy.backend = backend  # "staged" is not public
         zeros = {nn.LSTMCell: (torch.zeros(1, 5),) * 2, WithContext: torch.zeros(1, 5)}.get(type(cell))
         self.loop = KeyedLoop(cell, history, zeros)

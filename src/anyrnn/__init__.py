@@ -4,11 +4,13 @@ import importlib as _importlib
 import typing as _typing
 
 __version__ = "0.1.0"
-__all__ = ["NotFusable", "Stateful", "check", "data", "explain", "freeze", "scan"]
+__all__ = ["NotFusable", "Stateful", "check", "data", "explain", "fold", "freeze", "scan", "to_dense"]
 
 if _typing.TYPE_CHECKING:
     from anyrnn import data
     from anyrnn._errors import NotFusable
+    from anyrnn._fold.dense import to_dense
+    from anyrnn._fold.fold import fold
     from anyrnn._frozen import freeze
     from anyrnn._inspect.check import check
     from anyrnn._inspect.explain import explain
@@ -23,6 +25,8 @@ else:
         "scan": "_scan",
         "Stateful": "_state.stateful",
         "freeze": "_frozen",
+        "fold": "_fold.fold",
+        "to_dense": "_fold.dense",
     }
 
     def __getattr__(name):

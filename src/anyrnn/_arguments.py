@@ -13,6 +13,7 @@ from anyrnn._cell.call import Form, Operands, sketch
 from anyrnn._errors import describe
 from anyrnn._flags import read_flags, read_lengths
 from anyrnn._layout import Grid, Layout
+from anyrnn._memory.budget import read_memory
 from anyrnn._subject import Subject, read_subject
 
 BACKENDS = ("auto", "fused", "reference")
@@ -26,10 +27,12 @@ class Call:
     form: Form
     operands: Operands
     layout: Layout
+    memory: int | None = None
+    memory_shares: int = 1  # so many runs divide that budget
 
     @staticmethod
-    def of(subject: Subject, form: Form, operands: Operands, layout: Layout) -> "Call":
-        return Call(subject.owner, subject.cell, subject.recognised, form, operands, layout)
+    def of(subject: Subject, form: Form, operands: Operands, layout: Layout, *memory: Any) -> "Call":
+        return Call(subject.owner, subject.cell, subject.recognised, form, operands, layout, *memory)
 
 
 class Inputs(NamedTuple):
@@ -39,6 +42,7 @@ class Inputs(NamedTuple):
     x: _tree.Structure
     context: _tree.Structure
     layout: Layout
+    constants: list[Tensor]
 
 
 class Events(NamedTuple):
@@ -53,10 +57,12 @@ class Events(NamedTuple):
     def laid_out(self, layout: Layout) -> Inputs:
         """As one step of a grid, or as the column of a ragged layout."""
         axis = 0 if isinstance(layout, Grid) else 1
-        return Inputs([leaf.unsqueeze(axis) for leaf in self.leaves], self.x, self.context, layout)
+        return Inputs([leaf.unsqueeze(axis) for leaf in self.leaves], self.x, self.context, layout, [])
 
 
-def read_call(cell: nn.Module, x: Any, state: Any = None, *, backend: str = "auto", **options: Any) -> Call:
+def read_call(
+    cell: nn.Module, x: Any, state: Any = None, *, memory: Any = None, backend: str = "auto", **options: Any
+) -> Call:
     subject = read_subject(cell, insist=read_backend(backend) == "fused")
     inputs = read_sequences(subject, x, **options)
     rows, device = inputs.layout.rows, inputs.leaves[0].device
@@ -75,7 +81,9 @@ def read_call(cell: nn.Module, x: Any, state: Any = None, *, backend: str = "aut
     if not leaves:
         raise ValueError("state, or the cell's initial_state, must hold at least one tensor, but holds none")
     form = Form(inputs.x, inputs.context, structure)
-    return Call.of(subject, form, Operands(inputs.leaves, leaves, initial), inputs.layout)
+    return Call.of(
+        subject, form, Operands(inputs.leaves, leaves, initial, inputs.constants), inputs.layout, read_memory(memory)
+    )
 
 
 def read_backend(backend: Any) -> str:
@@ -120,7 +128,11 @@ def read_sequences(
     )
     constants, context_structure = read_rows(context, "context", rows, leaves[0].device)
     return Inputs(
-        leaves + [leaf.expand(steps, *leaf.shape) for leaf in constants], x_structure, context_structure, grid
+        leaves + [leaf.expand(steps, *leaf.shape) for leaf in constants],
+        x_structure,
+        context_structure,
+        grid,
+        constants,
     )
 
 

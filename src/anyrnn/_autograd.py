@@ -10,6 +10,7 @@ from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
 from anyrnn._capture.capture import Capture
 from anyrnn._capture.environment import find_obstacle
 from anyrnn._cell.call import Operands, Stepped, gradients
+from anyrnn._compiler.partition import Sweep
 from anyrnn._layout import Layout
 from anyrnn._reference import run_reference
 
@@ -30,7 +31,9 @@ class _Call:
     def forward(self, tensors: Any) -> tuple[list[Tensor], list[Tensor], Tape]:
         weights, operands = self.split(tensors)
         by_position = dict(zip(self.capture.weights_read, weights))
-        return self.runner.forward(self.layout, by_position, operands)
+        outputs = [self.layout.new_sequence(*slot) for slot in self.capture.output_slots]
+        keep = self.capture.signature.differentiable
+        return outputs, *self.runner.forward(self.layout, by_position, operands, outputs, keep)
 
 
 def run_compiled(
@@ -80,19 +83,29 @@ class _Scan(torch.autograd.Function):
         count = len(capture.output_slots)
         sweep = capture.program.backward([grad is not None for grad in grads])
         by_position = dict(zip(capture.weights_read, weights))
-        # The flags that say whether each leaf of the state has a gradient, where the sweep carries them.
-        grads += [
-            None if grad is None or position not in sweep.carry else grad.new_ones(len(grad), dtype=torch.float32)
-            for position, grad in enumerate(grads[count:], len(operands.state))
-        ]
-        found = call.runner.backward(
-            sweep, call.layout, tape, by_position, operands, Upstream(grads[:count], grads[count:])
-        )
-        return None, *_in_order(found, capture.weights_read, operands, tensors, needed)
+        input_grads = {
+            position: call.layout.new_sequence(*capture.signature.inputs[position]) for position in sweep.outputs
+        }
+        upstream_grads = Upstream(grads[:count], with_flags(grads[count:], sweep))
+        found = call.runner.backward(sweep, call.layout, tape, by_position, operands, upstream_grads, input_grads)
+        return None, *_in_order(found, input_grads, capture.weights_read, operands, tensors, needed)
+
+
+def with_flags(state_grads: list[Tensor | None], sweep: Sweep) -> list[Tensor | None]:
+    """Adds the flags that say whether each leaf of the state has a gradient, where the sweep carries them."""
+    return state_grads + [
+        None if grad is None or position not in sweep.carry else grad.new_ones(len(grad), dtype=torch.float32)
+        for position, grad in enumerate(state_grads, len(state_grads))
+    ]
 
 
 def _in_order(
-    found: Gradients, weights_read: tuple[int, ...], operands: Operands, tensors: list[Tensor], needed: tuple[bool, ...]
+    found: Gradients,
+    input_grads: dict[int, Tensor],
+    weights_read: tuple[int, ...],
+    operands: Operands,
+    tensors: list[Tensor],
+    needed: tuple[bool, ...],
 ) -> list[Tensor | None]:
     # Autograd may adopt a tensor as a weight's `.grad`, so two weights must not get the same memory.
     grads: list[Tensor | None] = []
@@ -104,7 +117,7 @@ def _in_order(
             grad = grad.clone() if storage in storages or not grad.is_contiguous() else grad
             storages.add(storage)
         grads.append(grad)
-    grads += [found.inputs.get(position) for position in range(len(operands.inputs))]
+    grads += [input_grads.get(position) for position in range(len(operands.inputs))]
     grads += [found.state.get(position) for position in range(len(operands.state))]
     grads += [found.initial.get(position) for position in range(len(operands.initial))]
     return [

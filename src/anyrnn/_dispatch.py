@@ -7,6 +7,8 @@ import warnings
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from anyrnn._arguments import Call
 from anyrnn._autograd import run_compiled
@@ -14,13 +16,17 @@ from anyrnn._backends.cpu.runner import CpuRunner
 from anyrnn._backends.runner import Runner
 from anyrnn._backends.staged import StagedRunner
 from anyrnn._capture.capture import Capture
-from anyrnn._capture.environment import find_obstacle
+from anyrnn._capture.environment import find_obstacle, is_transformed
 from anyrnn._capture.registry import acquaintance
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import Stepped
 from anyrnn._cell.probe import check_fit
 from anyrnn._cell.samples import Slot
 from anyrnn._errors import NotFusable
+from anyrnn._memory.bounded import run_bounded
+from anyrnn._memory.compiled import CompiledEngine
+from anyrnn._memory.engine import Engine
+from anyrnn._memory.looped import LoopEngine
 from anyrnn._reference import run_reference
 
 _NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
@@ -38,6 +44,8 @@ def run_quietly(call: Call, backend: str) -> Stepped:
 
 
 def run(call: Call, backend: str) -> Stepped:
+    if get_worker_info() is not None and _makes_graph(call):
+        require_outside_worker()
     route = choose(call, backend)
     stepped = _follow(route, call)
     # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
@@ -52,9 +60,42 @@ def run(call: Call, backend: str) -> Stepped:
 
 
 def _follow(route: Route, call: Call) -> Stepped:
+    if call.memory is not None and (stepped := _within_budget(route, call, call.memory)) is not None:
+        return stepped
     if route.capture and route.runner:
         return run_compiled(call.cell, route.capture, route.runner, call.recognised.weights, call.operands, call.layout)
     return run_reference(call.cell, call.form, call.operands, call.layout)
+
+
+def _makes_graph(call: Call) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(call))
+
+
+def _tensors(call: Call) -> list[Tensor]:
+    operands = call.operands
+    return [*call.recognised.weights, *call.cell.parameters(), *operands.inputs, *operands.state, *operands.initial]
+
+
+def require_outside_worker() -> None:
+    if get_worker_info() is not None:
+        raise RuntimeError(
+            "anyrnn was called with grad inside a DataLoader worker, but a graph cannot leave its process, so no "
+            "gradient would reach the model. To train, let the workers yield events and pass the DataLoader to "
+            "anyrnn.fold. For inference, use torch.no_grad() or anyrnn.freeze(cell)."
+        )
+
+
+def _within_budget(route: Route, call: Call, budget: int) -> Stepped | None:
+    """None if the ordinary way will do, or is the only one."""
+    operands, layout = call.operands, call.layout
+    if not _makes_graph(call) or not layout.counts().any() or is_transformed(_tensors(call)):
+        return None
+    engine: Engine
+    if route.capture and route.runner:
+        engine = CompiledEngine(call.cell, route.capture, route.runner, call.recognised.weights, operands)
+    else:
+        engine = LoopEngine(call.cell, call.form, operands, layout)
+    return run_bounded(engine, operands, layout, budget, call.memory_shares)
 
 
 def choose(call: Call, backend: str) -> Route:

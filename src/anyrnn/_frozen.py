@@ -84,6 +84,9 @@ def _private_copy(cell: nn.Module) -> nn.Module:
         return clone
 
     replica = copy.deepcopy(cell) if isinstance(cell, ScriptModule) else replicate(cell, detached)
+    replica.eval()
     with contextlib.suppress(TypeError, RuntimeError):  # it holds something like a lock, which stays shared
-        replica = copy.deepcopy(replica.eval(), copied)
-    return replica.eval().requires_grad_(False)
+        replica = copy.deepcopy(replica, copied)
+    for weight in replica.parameters():
+        weight.requires_grad_(False)
+    return replica

@@ -9,9 +9,18 @@ from numpy.typing import NDArray
 
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
+Places = tuple[Integers, Integers]  # an index into the first two axes of `x`
 
 # The bits of `marks`.
 START, DETACH, SKIP = 1, 2, 4
+
+
+class Restarts(NamedTuple):
+    """For each row."""
+
+    continues: Flags  # it takes a step from the state that it was given
+    starts: Flags  # it has a start
+    steps_since: Integers  # that it takes after its last start, or in all
 
 
 @dataclass(slots=True)
@@ -26,6 +35,7 @@ class Grid:
     detach: Flags | None = None
     reverse: bool = False
     batch_first: bool = False
+    flags_lead: bool = False  # even in reverse, `starts` and `detach` act before their step
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -63,7 +73,7 @@ class Grid:
             return None
         marks = np.zeros((self.steps, self.rows), dtype=np.uint8)
         for flags, bit in ((self.starts, START), (self.detach, DETACH)):
-            if flags is not None and self.reverse:
+            if flags is not None and self.reverse and not self.flags_lead:
                 marks[:-1] |= (flags & self.inside())[1:] * np.uint8(bit)
             elif flags is not None:
                 marks |= flags * np.uint8(bit)
@@ -71,13 +81,41 @@ class Grid:
             marks |= ~self.mask * np.uint8(SKIP)
         return marks
 
-    def tokens(self) -> "Tokens":
-        """Without regard to `reverse`."""
-        rows, times = np.nonzero(self.taken().T)
+    def between(self, start: int, end: int) -> "Grid":
+        """These steps alone. A boundary at their edge goes to the part that runs after it."""
+        lengths = None if self.lengths is None else (self.lengths - start).clip(0, end - start)
+        mask = None if self.mask is None else self.mask[start:end]
+        boundaries = [None if flags is None else flags[start:end] for flags in (self.starts, self.detach)]
+        if self.reverse:
+            behind = np.arange(start + 1, end + 1)[:, None]
+            inside = behind < (self.steps if self.lengths is None else self.lengths)
+            moved = behind[:, 0].clip(max=self.steps - 1)
+            boundaries = [None if flags is None else flags[moved] & inside for flags in (self.starts, self.detach)]
+        starts, detach = boundaries
+        return Grid(end - start, self.rows, lengths, mask, starts, detach, self.reverse, self.batch_first, True)
+
+    def first_steps(self) -> Places:
+        """For each row that takes any. This and the next two methods take no account of `reverse`."""
+        rows = np.arange(self.rows)
+        return np.zeros_like(rows) if self.mask is None else self.mask.argmax(0), rows
+
+    def last_steps(self, counts: Integers) -> Places:
+        """So many of each row, row by row."""
+        rows = np.arange(self.rows)
+        if self.mask is None:
+            return ranges(self.counts() - counts, counts), rows.repeat(counts)
+        times = [np.flatnonzero(taken)[-count:] for taken, count in zip(self.taken().T, counts) if count]
+        return np.concatenate([rows[:0], *times]), rows.repeat(counts)
+
+    def restarts(self) -> Restarts:
+        counts = self.counts()
         if self.starts is None or not self.steps:
-            return Tokens(times, rows, np.zeros_like(rows), np.zeros(self.rows, dtype=np.int64))
-        seen = (self.starts & self.inside()).cumsum(0)
-        return Tokens(times, rows, seen[times, rows], seen[-1])
+            return Restarts(counts > 0, np.zeros(self.rows, dtype=np.bool_), counts)
+        starts = self.starts & self.inside()
+        some, last = np.asarray(starts.any(0)), self.steps - 1 - starts[::-1].argmax(0)
+        since = (self.taken() & (np.arange(self.steps)[:, None] >= last)).sum(0)
+        at_once = some & (starts.argmax(0) <= self.first_steps()[0])
+        return Restarts((counts > 0) & ~at_once, some, np.where(some, since, counts))
 
     def new_sequence(self, features: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A `[steps, rows, ...]` result that is contiguous in the caller's order and zero where no step writes."""
@@ -96,27 +134,36 @@ class Ragged:
     __slots__ = ("events", "lengths", "offsets", "rows", "shape", "starts")
     reverse = batch_first = False
 
-    def __init__(self, lengths: Integers, events: Integers, starts: Flags | None = None) -> None:
-        """`events` are positions in the list: those of row 0 in their order, then those of row 1, and so on."""
+    def __init__(self, lengths: Integers, events: Integers, starts: Flags | None = None, size: int = 0) -> None:
+        """`events` are positions in the list: those of row 0 in their order, then those of row 1, and so on.
+
+        `size` is that of the list, if some of its events belong to no row.
+        """
         self.lengths, self.events, self.starts = lengths, events, starts
         self.offsets = lengths.cumsum() - lengths
-        self.rows, self.shape = len(lengths), (len(events), 1)
+        self.rows, self.shape = len(lengths), (size or len(events), 1)
 
     def counts(self) -> Integers:
         return self.lengths
 
     def marks(self) -> NDArray[np.uint8] | None:
-        return None if self.starts is None else self.starts[:, None] * np.uint8(START)
+        return None if self.starts is None else self.starts.view(np.uint8)[:, None]  # START is 1
 
-    def tokens(self) -> "Tokens":
-        columns = np.zeros_like(self.events)
-        if self.starts is None:
-            return Tokens(self.events, columns, columns, np.zeros_like(self.lengths))
-        seen = np.concatenate([[0], self.starts[self.events].cumsum()])
-        before = seen[self.offsets]
-        return Tokens(
-            self.events, columns, seen[1:] - before.repeat(self.lengths), seen[self.offsets + self.lengths] - before
-        )
+    def first_steps(self) -> Places:
+        return self.events[self.offsets.clip(max=len(self.events) - 1)], np.zeros_like(self.lengths)
+
+    def last_steps(self, counts: Integers) -> Places:
+        events = self.events[ranges(self.offsets + self.lengths - counts, counts)]
+        return events, np.zeros_like(events)
+
+    def restarts(self) -> Restarts:
+        since, some, continues = self.lengths.copy(), np.zeros(self.rows, dtype=np.bool_), self.lengths > 0
+        if self.starts is not None:
+            tokens = np.flatnonzero(self.starts[self.events])
+            rows = (self.offsets + self.lengths).searchsorted(tokens, "right")
+            np.minimum.at(since, rows, self.offsets[rows] + self.lengths[rows] - tokens)
+            some[rows], continues[rows[tokens == self.offsets[rows]]] = True, False
+        return Restarts(continues, some, since)
 
     def packed(self) -> tuple[Integers, list[int], Integers]:
         """The rows by falling length; how many take a first step, a second, and so on; and those steps' events."""
@@ -130,15 +177,6 @@ class Ragged:
 
 
 Layout = Grid | Ragged
-
-
-class Tokens(NamedTuple):
-    """Those of row 0 in their order, then those of row 1, and so on."""
-
-    times: Integers  # with `columns`, the index into `x`
-    columns: Integers
-    starts_so_far: Integers  # in its row, up to and with this step
-    starts_in_all: Integers  # for each row
 
 
 def ranges(firsts: Integers | int, counts: Integers) -> Integers:

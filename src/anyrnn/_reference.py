@@ -54,10 +54,10 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> St
             state = _select(grid.starts[t] & inside[t], initial, state)
         return state
 
-    state = operands.state
+    state, flags_lead = operands.state, grid.flags_lead or not grid.reverse
     outputs: _Outputs | None = None
     for t in reversed(range(grid.steps)) if grid.reverse else range(grid.steps):
-        if not grid.reverse:
+        if flags_lead:
             state = cross_boundary(t, state)
         if taken[t].any():
             rows = None if taken[t].all() else torch.from_numpy(np.flatnonzero(taken[t]))
@@ -66,7 +66,7 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> St
             outputs = outputs or _Outputs(stepped, grid)
             outputs.put(t, rows, stepped.outputs)
             state = [_put(old, rows, new) for old, new in zip(state, stepped.state)]
-        if grid.reverse and t > 0:
+        if not flags_lead and t > 0:
             state = cross_boundary(t, state)
 
     if outputs is None:

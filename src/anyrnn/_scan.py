@@ -24,6 +24,7 @@ def scan(
     context: Any = None,
     reverse: bool = False,
     batch_first: bool = False,
+    memory: int | str | None = None,
     backend: str = "auto",
 ) -> tuple[Any, Any]:
     """Runs a cell over time, and returns its output at every step and each row's last state.
@@ -58,13 +59,15 @@ def scan(
         reverse: Runs each row from its own last step. The flags of step `t` still mark the boundary
             between `t - 1` and `t`, so they act after step `t`.
         batch_first: `x`, `y` and the flags are `[B, T, ...]`.
+        memory: Bounds what is kept for backward, beyond `x`, `y` and their gradients: bytes, or text such as
+            "200MB". Backward then runs steps again. Results and gradients are the same.
         backend: "auto" takes the fastest way that is right, and warns once if that is the plain loop.
             "fused" runs generated kernels or raises `NotFusable`. "reference" is the plain loop.
     """
     # torch.compile must not trace our own tracing: the scan runs between two of its graphs.
     eager: Callable[..., tuple[Any, Any]] = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
-    flags = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach}
-    return eager(cell, x, state, backend, context=context, reverse=reverse, batch_first=batch_first, **flags)
+    options = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach, "memory": memory}
+    return eager(cell, x, state, backend, context=context, reverse=reverse, batch_first=batch_first, **options)
 
 
 def _scan(cell: nn.Module, x: Any, state: Any, backend: str, **options: Any) -> tuple[Any, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from anyrnn import _tree
 from anyrnn._capture.environment import uncompiled
@@ -12,6 +13,7 @@ from anyrnn._cell.call import Form
 from anyrnn._cell.layers import step_of
 from anyrnn._cell.probe import ZeroState
 from anyrnn._cell.samples import Slot
+from anyrnn._cell.watch import Watch
 
 
 @dataclass(slots=True)
@@ -26,8 +28,15 @@ class Subject:
         """Only a method counts: a parameter of that name is not something to call."""
         cell = self.cell
         return callable(getattr(type(cell), "initial_state", None) or vars(cell).get("initial_state")) or (
-            "initial_state" in cell._modules
+            "initial_state" in cell._modules or (isinstance(cell, ScriptModule) and hasattr(cell, "initial_state"))
         )
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that the cell may read, even where its guard cannot vouch for it."""
+        if self.recognised.unsettled or self.recognised.profile.obstacle:
+            return [*Watch(self.cell).tensors.values(), *self.cell.parameters()]
+        return self.recognised.weights
 
     def initial_state(self, rows: int) -> Any:
         method: Any = self.cell.initial_state

@@ -23,7 +23,6 @@ class Gradients:
     """By position; a position that is missing has no gradient."""
 
     weights: dict[int, Tensor]
-    inputs: dict[int, Tensor]
     state: dict[int, Tensor]
     initial: dict[int, Tensor]
 
@@ -37,11 +36,15 @@ class Upstream(NamedTuple):
 
 class Runner(Protocol):
     name: str
+    free_tokens: int  # a forward that keeps nothing takes next to no memory for this many
+
+    def tape_costs(self) -> tuple[int, int]:
+        """The bytes that forward and backward need for each token, and for each step."""
 
     def forward(
-        self, layout: Layout, weights: dict[int, Tensor], operands: Operands
-    ) -> tuple[list[Tensor], list[Tensor], Tape]:
-        """The outputs and the final state."""
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], keep: bool
+    ) -> tuple[list[Tensor], Tape]:
+        """Gives the final state. `outputs` are from `new_sequence`, or an empty list if they are not wanted."""
 
     def backward(
         self,
@@ -51,4 +54,6 @@ class Runner(Protocol):
         weights: dict[int, Tensor],
         operands: Operands,
         upstream: Upstream,
-    ) -> Gradients: ...
+        input_grads: dict[int, Tensor],
+    ) -> Gradients:
+        """`input_grads` has a new sequence for each of the sweep's outputs."""

@@ -14,12 +14,14 @@ from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
 from anyrnn._compiler.evaluate import Evaluator, Values
-from anyrnn._compiler.ir import Kind, Node
+from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
 from anyrnn._layout import Layout
 
 # Bounds the memory of a block's temporaries.
 BLOCK_ELEMENTS = 1 << 22
+# For each token while it is being packed, and for each tensor beside its elements.
+PACKING_BYTES, TENSOR_BYTES = 128, 256
 
 
 class _Stages:
@@ -74,11 +76,10 @@ class _Carry:
 
 class StagedRunner:
     name = "staged"
+    free_tokens = 0
 
     def __init__(self, capture: Capture) -> None:
         self._program = capture.program
-        self._output_slots = capture.output_slots
-        self._signature = capture.signature
         self._device = capture.signature.inputs[0].device
         self._stages: dict[Sweep, _Stages] = {}
         forward = self._program.forward
@@ -89,19 +90,24 @@ class StagedRunner:
         )
         self._block_tokens = max(BLOCK_ELEMENTS // widest, 1)
 
+    def tape_costs(self) -> tuple[int, int]:
+        """A block holds all its values at once, and those of its loop both step by step and joined."""
+        nodes = [node for node in ancestors(self._program.step.results()) if node.kind is Kind.ROW]
+        values = sum(node.nbytes for node in nodes if node.op != "view")
+        return values + PACKING_BYTES, len(nodes) * TENSOR_BYTES
+
     def _stages_of(self, sweep: Sweep) -> _Stages:
         if sweep not in self._stages:
             self._stages[sweep] = _Stages(sweep, self._device)
         return self._stages[sweep]
 
     def forward(
-        self, layout: Layout, weights: dict[int, Tensor], operands: Operands
-    ) -> tuple[list[Tensor], list[Tensor], Tape]:
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], keep: bool
+    ) -> tuple[list[Tensor], Tape]:
         sweep = self._program.forward
         stages = self._stages_of(sweep)
         packing = Packing(layout, self._block_tokens, self._device)
         shared = stages.shared(weights)
-        outputs = [layout.new_sequence(*slot) for slot in self._output_slots]
         nodes = self._program.step.state
         carry = [_Carry(_rows(leaf[packing.order], node)) for leaf, node in zip(operands.state, nodes)]
         fresh = [_rows(leaf[packing.order], node) for leaf, node in zip(operands.initial, nodes)] or [
@@ -117,12 +123,12 @@ class StagedRunner:
                 for position, (_, leaving) in sweep.carry.items():
                     carry[position].active = step[leaving]
             _scatter(sweep, values, dict(enumerate(outputs)), block)
-            tape += [values[node] for node in sweep.tape]
+            tape += [values[node] for node in sweep.tape if keep]
         final = [
             _where(packing.end.start, new, old.first(layout.rows))[packing.restore].reshape(leaf.shape)
             for new, old, leaf in zip(fresh, carry, operands.state)
         ]
-        return outputs, final, Tape(tape, packing)
+        return final, Tape(tape, packing)
 
     def backward(
         self,
@@ -132,11 +138,11 @@ class StagedRunner:
         weights: dict[int, Tensor],
         operands: Operands,
         upstream: Upstream,
+        input_grads: dict[int, Tensor],
     ) -> Gradients:
         stages = self._stages_of(sweep)
         packing: Packing = tape.plan
         shared = stages.shared(weights)
-        input_grads = {position: layout.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs}
         sums = {node: torch.zeros(node.shape, dtype=node.dtype, device=self._device) for node in sweep.sums}
         carry: dict[int, _Carry] = {}
         initial_grads: dict[int, Tensor] = {}
@@ -170,7 +176,7 @@ class StagedRunner:
         state_grads = {position: grad.first(layout.rows)[packing.restore] for position, grad in carry.items()}
         initial_grads = {position: grad[packing.restore] for position, grad in initial_grads.items()}
         weight_grads = {position: finished[node] for position, node in sweep.weight_grads.items()}
-        return Gradients(weight_grads, input_grads, state_grads, initial_grads)
+        return Gradients(weight_grads, state_grads, initial_grads)
 
 
 def _rows(tensor: Tensor, node: Node) -> Tensor:
@@ -188,8 +194,8 @@ def _gather(sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], 
 
 
 def _scatter(sweep: Sweep, values: Values, sequences: dict[int, Tensor], block: Block) -> None:
-    for position, node in sweep.outputs.items():
-        sequence = sequences[position]
+    for position, sequence in sequences.items():
+        node = sweep.outputs[position]
         sequence[block.times, block.columns] = values[node].reshape(len(block.columns), *sequence.shape[2:])
 
 

@@ -54,8 +54,24 @@ def is_intercepted() -> bool:
     )
 
 
+def is_transformed(tensors: Iterable[Tensor]) -> bool:
+    """The tensors stand for more than their values, so they cannot be copied about outside the graph."""
+    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing() or forward_ad._current_level >= 0:
+        return True
+    return any(type(tensor) not in _PLAIN or tensor.is_meta or not torch._C._has_storage(tensor) for tensor in tensors)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def keeps_graph() -> bool:
+    """During backward: `retain_graph` holds."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def in_transform() -> bool:
@@ -102,5 +118,5 @@ def isolated(grad: bool) -> Iterator[None]:
 
 def uncompiled(cell: nn.Module) -> nn.Module:
     """The module inside the wrapper that `torch.compile(cell)` returns."""
-    inner = cell._modules.get("_orig_mod")
-    return inner if inner is not None and type(cell).__name__ == "OptimizedModule" else cell
+    inner = cell._modules.get("_orig_mod") if type(cell).__name__ == "OptimizedModule" else None
+    return cell if inner is None else inner

@@ -1,7 +1,7 @@
 """One step of a cell of either form, on flat lists of tensors."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,11 @@ class Operands:
     inputs: list[Tensor]  # [T, B, ...]; context is among them, repeated over time by a stride of 0
     state: list[Tensor]  # [B, ...]
     initial: list[Tensor]  # [B, ...], or empty where a start means zeros
+    constants: list[Tensor] = field(default_factory=list)  # that context itself, [B, ...], where it is known
+
+    @property
+    def sequences(self) -> list[Tensor]:
+        return self.inputs[: len(self.inputs) - len(self.constants)]
 
 
 class StateMismatch(ValueError):
@@ -104,6 +109,17 @@ def sketch(tree: Any) -> str:
     if isinstance(tree, dict):
         return f"{{{', '.join(f'{key!r}: {sketch(item)}' for key, item in tree.items())}}}"
     return "None" if tree is None else type(tree).__name__
+
+
+def graph_of(results: Sequence[Tensor], stops: Container[Any] = ()) -> set[Any]:
+    """The nodes of autograd's graph behind the results."""
+    found: set[Any] = set()
+    pending = [result.grad_fn for result in results]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found and node not in stops:
+            found.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return found
 
 
 def gradients(

@@ -32,32 +32,32 @@ class ZeroState(NamedTuple):
 
 def check_fit(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> Stepped:
     """One step, with no effect on the cell. Raises if the arguments do not fit it."""
-    counts = layout.counts()
-    if rows := np.flatnonzero(counts).tolist():
-        tokens, firsts = layout.tokens(), (counts.cumsum() - counts)[rows]
-        inputs = [leaf[tokens.times[firsts], tokens.columns[firsts]] for leaf in operands.inputs]
-        state = [leaf[rows] for leaf in operands.state]
+    inputs, state = first_tokens(operands, layout)
+    return try_out(cell, lambda replica: first_step(replica, form, inputs, state))
+
+
+def first_tokens(operands: Operands, layout: Layout) -> tuple[list[Tensor], list[Tensor]]:
+    """The inputs and state for each row's first step, or made-up ones if no row takes any."""
+    if rows := np.flatnonzero(layout.counts()).tolist():
+        times, columns = (of[rows] for of in layout.first_steps())
+        inputs, state = [leaf[times, columns] for leaf in operands.inputs], [leaf[rows] for leaf in operands.state]
     else:
         sampler = Sampler()
         inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
         state = [sampler.rows(Slot.of(leaf), ROWS) for leaf in operands.state]
-    return _try_out(cell, lambda replica: first_step(replica, form, inputs, state))
+    return inputs, state
 
 
-def _try_out(cell: nn.Module, use: Callable[[nn.Module], _Result]) -> _Result:
+def try_out(cell: nn.Module, use: Callable[[nn.Module], _Result]) -> _Result:
     """The user's hooks see a trial only if the cell cannot run without them."""
     if any(module._forward_hooks or module._forward_pre_hooks for module in cell.modules()):
         with contextlib.suppress(*MISFITS), trial(cell, Sampler().weight) as run:
-            return use(without_hooks(run.cell))
+            for module in run.cell.modules():
+                module._forward_hooks.clear()
+                module._forward_pre_hooks.clear()
+            return use(run.cell)
     with trial(cell, Sampler().weight) as run:
         return use(run.cell)
-
-
-def without_hooks(replica: nn.Module) -> nn.Module:
-    for module in replica.modules():
-        module._forward_hooks.clear()
-        module._forward_pre_hooks.clear()
-    return replica
 
 
 def first_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
@@ -77,7 +77,7 @@ def _require_not_unpacked(cell: nn.Module, form: Form, inputs: Sequence[Tensor],
     """A tensor of two rows passes for `(h, c)`, and then the next `(h, c)` passes for `(output, state)`."""
     three = [[leaf[[0, 1, 0]] for leaf in leaves] for leaves in (inputs, state)]
     try:
-        _try_out(cell, lambda replica: take_step(replica, form, *three))
+        try_out(cell, lambda replica: take_step(replica, form, *three))
     except MISFITS as error:
         if "values to unpack" in str(error):
             raise
@@ -88,10 +88,10 @@ def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> Zero
     sampler = Sampler()
     samples = [sampler.rows(slot, ROWS) for slot in inputs]
     name = type(cell).__name__
-    advice = f"give {name} a method initial_state(n) that returns the state of n rows, or pass state="
+    advice = f"give {name} a method initial_state(n) that returns the state of n rows, or pass state= (or set_state)"
 
     def attempt(state: Any) -> Any:
-        return _try_out(cell, lambda replica: invoke(replica, form, [leaf.clone() for leaf in samples], state))
+        return try_out(cell, lambda replica: invoke(replica, form, [leaf.clone() for leaf in samples], state))
 
     try:
         result = attempt(None)
@@ -101,7 +101,8 @@ def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> Zero
         x = _tree.unflatten(form.x, samples)
         raise ValueError(
             f"state is None and {name}(x, None) failed for x = {sketch(x)}, {ROWS} rows of one step "
-            f"({first_line(error)}); check the shape of x, and if the cell needs a state, {advice}"
+            f"({first_line(error)}); check the shape of x, which is [T, B, ...], or [N, ...] for step(), "
+            f"and if the cell needs a state, {advice}"
         ) from error
 
     readings = []
@@ -167,5 +168,6 @@ def _blame(
     shown = ", ".join(f"{name} = {sketch(leaf)}" for name, leaf in zip(names, inputs))
     return ValueError(
         f"{type(cell).__name__} failed on one step of {shown} with state = {given} ({first_line(error)}); "
-        "check that x is [T, B, ...] and state is [B, ...], with the sizes and dtypes that the cell expects"
+        "check that x is [T, B, ...] ([N, ...] for step) and state is [B, ...], "
+        "with the sizes and dtypes that the cell expects"
     )

@@ -38,7 +38,7 @@ def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
     copies = set(map(id, swapped.values()))
     watch = Watch(run.cell)
     contents = [_contents(value, keys) for _, value, keys in watch.mutables]
-    draws = [_get_draws(generator) for generator in watch.generators]
+    draws = [get_draws(generator) for generator in watch.generators]
     outside = [
         (name, tensor, tensor._version, tensor.detach().clone())
         for name, tensor in watch.tensors.items()
@@ -61,9 +61,9 @@ def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
                 tensor.copy_(values)
                 run.effect = f"it writes to the tensor {name} as it runs"
         for generator, before_run in zip(watch.generators, draws):
-            if pickle.dumps(_get_draws(generator)) != pickle.dumps(before_run):
-                _set_draws(generator, before_run)
-                run.effect = DRAWS_IN_PYTHON
+            if pickle.dumps(get_draws(generator)) != pickle.dumps(before_run):
+                set_draws(generator, before_run)
+                run.effect = run.effect if isinstance(generator, torch.Generator) else DRAWS_IN_PYTHON
 
 
 def _contents(value: Any, keys: tuple[str, ...] | None) -> dict[Any, Any]:
@@ -101,14 +101,18 @@ def _restore(value: Any, before: dict[Any, Any], changed: list[Any]) -> None:
         (value.update if isinstance(value, set) else value.extend)(before.values())
 
 
-def _get_draws(generator: Any) -> Any:
+def get_draws(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
 
 
-def _set_draws(generator: Any, draws: Any) -> None:
-    if isinstance(generator, np.random.Generator):
+def set_draws(generator: Any, draws: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(draws))
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = draws
     elif hasattr(generator, "set_state"):
         generator.set_state(draws)

@@ -131,7 +131,9 @@ class Watch:
                 self._visit_globals(f"{variable}.__dict__", vars(value), names)
         elif isinstance(value, opaque.TRUSTED):
             self._require(f"type({variable}) is {self._constant(type(value))}")
-            if not isinstance(value, opaque.INERT):
+            if isinstance(value, torch.Generator):
+                self.generators.append(value)
+            elif not isinstance(value, opaque.INERT):
                 self._require(f"{variable} == {self._constant(value)}")
         elif isinstance(value, enum.Enum):
             self._require(f"{variable} is {self._constant(value)}")

@@ -1,6 +1,5 @@
 """The public `Lanes`."""
 
-import contextlib
 import numbers
 import operator
 import pickle
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, distributed
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from anyrnn import _tree
 from anyrnn._arguments import read_switch
@@ -19,6 +18,7 @@ from anyrnn._cell.call import sketch
 from anyrnn._cell.samples import Slot
 from anyrnn._flags import to_array
 from anyrnn._lanes.arrange import Lane, arrange
+from anyrnn._lanes.epoch import Epoch
 from anyrnn._lanes.reading import length_of, read_steps
 from anyrnn._lanes.sending import for_worker
 from anyrnn._layout import Integers
@@ -76,16 +76,19 @@ class Lanes(Dataset[Chunk]):
                 f"sequences must be a list or dataset of sequences, but is a {type(sequences).__name__}; "
                 "put a single sequence in a list"
             )
-        self._sequences = sequences if hasattr(sequences, "__getitem__") else list(sequences)
+        by_position = hasattr(sequences, "__getitem__") and not hasattr(sequences, "iloc")  # pandas indexes by label
+        self._sequences = sequences if by_position else list(sequences)
         self._lengths = _read_lengths(lengths, self._sequences)
-        self._epoch = _shared(torch.zeros((), dtype=torch.int64, device="cpu"), self._shuffle)
+        self._epoch = Epoch(shared=self._shuffle)
         self._place = (0, 1)  # the rank, and how many there are
         self._arranged: tuple[Any, list[Lane], int] = (None, [], 0)
         self._form: tuple[_tree.Structure, list[Slot], str] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order under `shuffle`, in persistent workers too. The number of chunks stays the same."""
-        self._epoch.fill_(_read_count(epoch, "epoch", 0))
+        epoch = _read_count(epoch, "epoch", 0)
+        if self._shuffle:
+            self._epoch.set(epoch)
 
     def __len__(self) -> int:
         return self._lanes()[1]
@@ -144,11 +147,13 @@ class Lanes(Dataset[Chunk]):
         """Asked at each use, because the process group may be made later. A spawned worker has none."""
         if distributed.is_available() and distributed.is_initialized():
             self._place = distributed.get_rank(), distributed.get_world_size()
+        elif get_worker_info() is None:
+            self._place = 0, 1
         return self._place
 
     def _lanes(self) -> tuple[list[Lane], int]:
         """This rank's, and the number of chunks."""
-        (rank, ranks), epoch = self._find_place(), int(self._epoch) if self._shuffle else 0
+        (rank, ranks), epoch = self._find_place(), self._epoch.get() if self._shuffle else 0
         if self._arranged[0] != (rank, ranks, epoch):
             shuffler = np.random.default_rng([self._seed, epoch]) if self._shuffle else None
             lanes = arrange(self._lengths, self._rows * ranks, self._split, shuffler)
@@ -166,13 +171,6 @@ class Lanes(Dataset[Chunk]):
         vars(self).update(state)
         if "sent" in state:  # by this program's own parent process
             self._sequences = pickle.loads(vars(self).pop("sent"))
-        _shared(self._epoch, self._shuffle)
-
-
-def _shared(epoch: Tensor, needed: bool) -> Tensor:
-    with contextlib.suppress(RuntimeError):  # without shared memory there are no workers either
-        return epoch.share_memory_() if needed else epoch
-    return epoch
 
 
 def _read_count(value: Any, name: str, least: int) -> int:

@@ -11,14 +11,15 @@ from anyrnn import _tree
 from anyrnn._arguments import Call, Inputs
 from anyrnn._cell.call import Form, Operands, Stepped
 from anyrnn._dispatch import callers_level, run
-from anyrnn._layout import Flags, Integers, Ragged, Tokens, ranges
+from anyrnn._layout import Flags, Integers, Ragged
 from anyrnn._state.columns import Columns, replaced, take
 from anyrnn._state.connection import Connection
 from anyrnn._state.fit import fitted_columns, in_order, require_storable
 from anyrnn._state.history import History
 from anyrnn._state.keys import Keys
 from anyrnn._state.repeatable import require_repeatable
-from anyrnn._state.table import Table, commit
+from anyrnn._state.reveal import at_places, states_at, without_revealed
+from anyrnn._state.table import Table
 from anyrnn._subject import Subject
 
 
@@ -27,6 +28,7 @@ class Policy:
     history: int | None
     batch_first: bool
     backend: str
+    memory: int | None = None
     warned: bool = False
 
 
@@ -34,9 +36,12 @@ class Advance:
     def __init__(self, subject: Subject, table: Table, connection: Connection | None, policy: Policy) -> None:
         self._subject, self._table, self._policy = subject, table, policy
         self._grad = torch.is_grad_enabled()
-        self._connection = connection if self._grad and connection and connection.open else None
-        self._learns = self._grad and any(weight.requires_grad for weight in subject.recognised.weights)
+        self._connection = connection if self._grad else None
+        self._learns = self._grad and any(weight.requires_grad for weight in subject.tensors)
         self._replays = self._learns and policy.history != 0
+        # History needs the state before each step. Under a budget it cannot be had for all steps at once.
+        self._reveals = self._replays and policy.memory is None
+        self._memory = policy.memory, 2 if self._replays else 1
 
     def call(self, inputs: Inputs, keys: Keys, slots: Integers, update: bool, keyless: bool) -> Stepped:
         """`keys` are distinct, one for each row of the layout, and `slots` is what the table finds for them."""
@@ -45,28 +50,29 @@ class Advance:
         assert columns is not None
         if (device := inputs.leaves[0].device) != columns.slots[0].device:
             raise ValueError(f"x is on {device}, but the state is on {columns.slots[0].device}; move one with .to()")
-        form = Form(inputs.x, inputs.context, columns.structure, reveals_state=self._replays)
+        form = Form(inputs.x, inputs.context, columns.structure, reveals_state=self._reveals)
         restarts = layout.starts is not None
         initial = self._initial(columns, slots, self._learns or restarts)
-        counts = layout.counts()
-        continues = moves = counts > 0
+        continues = moves = layout.counts() > 0
         if self._replays or self._connection:
-            tokens = layout.tokens()
-            continues, moves = _continues(counts, tokens), moves | (tokens.starts_in_all > 0)
+            by_row = layout.restarts()
+            continues, moves = by_row.continues, moves | by_row.starts
         if self._replays:
             history = table.with_history()
             history.admit(_tree.pair(inputs.x, inputs.context), inputs.leaves)
-            kept = history.plan(slots, counts, tokens, self._policy.history) if update else None
+            kept = history.plan(slots, by_row, self._policy.history) if update else None
 
         state = self._recall(columns, slots, initial, continues)
         # A learned initial state stays in the graph even when unused, or DDP would wait for its gradient.
         initial = initial if restarts or any(leaf.requires_grad for leaf in initial) else []
-        call = Call.of(subject, form, Operands(inputs.leaves, state, initial), layout)
+        call = Call.of(subject, form, Operands(inputs.leaves, state, initial, inputs.constants), layout, *self._memory)
         stepped = run(call, self._policy.backend)
         if self._replays:
             require_repeatable(call)
+        if self._grad and self._policy.history != 0:
             self._warn_of_encoder(inputs)
-            stepped, began_from = _without_revealed(stepped)
+        if self._reveals:
+            stepped, began_from = without_revealed(stepped)
         if not update or not keys.size:
             return stepped
 
@@ -74,10 +80,10 @@ class Advance:
         linked = np.flatnonzero(moves | (slots < 0))
         slots, changes = table.write(keys, slots, columns, stepped.state)
         if self._replays and kept is not None:
-            latest = ranges(counts.cumsum() - kept.new, kept.new)
-            places = torch.from_numpy(tokens.times[latest]), torch.from_numpy(tokens.columns[latest])
-            steps = [[leaf.detach()[places] for leaf in leaves] for leaves in (inputs.leaves, began_from)]
-            changes.append(history.record(slots, kept, _tree.pair(form.x, form.context), steps[0], columns, steps[1]))
+            places = layout.last_steps(kept.new)
+            steps = at_places(inputs.leaves, places)
+            states = at_places(began_from, places) if self._reveals else states_at(call, self._policy.backend, places)
+            changes.append(history.record(slots, kept, _tree.pair(form.x, form.context), steps, columns, states))
 
         def finish() -> None:
             table.fitted, table.rows = True, layout.rows if keyless else table.rows
@@ -88,7 +94,7 @@ class Advance:
             if self._connection:
                 self._connection.link(slots[linked], linked, stepped.state)
 
-        commit([*changes, finish])
+        table.commit([*changes, finish])
         return stepped
 
     def state(self, columns: Columns, slots: Integers) -> list[Tensor]:
@@ -142,8 +148,8 @@ class Advance:
             first = _with_gradient_of(take(initial, rows[learned]), first, np.flatnonzero(learned))
         x, context = history.log.inputs.structure.children
         operands = Operands([leaf.unsqueeze(1) for leaf in inputs], first, [])
-        form = Form(x, context, columns.structure, reveals_state=True)
-        call = Call.of(self._subject, form, operands, Ragged(counts, np.arange(len(inputs[0]))))
+        form = Form(x, context, columns.structure, reveals_state=self._reveals)
+        call = Call.of(self._subject, form, operands, Ragged(counts, np.arange(len(inputs[0]))), *self._memory)
         return _with_gradient_of(run(call, self._policy.backend).state, state, rows)
 
     def _warn_of_encoder(self, inputs: Inputs) -> None:
@@ -156,23 +162,18 @@ class Advance:
             )
 
 
-def _continues(counts: Integers, tokens: Tokens) -> Flags:
-    """The row takes a step from its stored state."""
-    continues: Flags = counts > 0
-    continues[continues] = tokens.starts_so_far[(counts.cumsum() - counts)[continues]] == 0
-    return continues
-
-
-def _without_revealed(stepped: Stepped) -> tuple[Stepped, list[Tensor]]:
-    count = len(stepped.outputs) - len(stepped.state)
-    return Stepped(stepped.outputs[:count], stepped.structure.children[0], stepped.state), stepped.outputs[count:]
+def _minus_zero(source: Tensor) -> Tensor:
+    """Zeros, with the gradient of `-source`."""
+    if source.is_complex():
+        return torch.view_as_complex(_minus_zero(torch.view_as_real(source.resolve_conj())))
+    return (source.detach() - source).nan_to_num(0)
 
 
 def _with_gradient_of(sources: list[Tensor], values: list[Tensor], rows: Integers) -> list[Tensor]:
     """The same values to the bit, with the gradient of these rows passed on to the sources."""
     index = torch.from_numpy(rows)
     return [
-        value.index_add(0, index.to(value.device), (source.detach() - source).nan_to_num(0).to(value.dtype), alpha=-1)
+        value.index_add(0, index.to(value.device), _minus_zero(source).to(value.dtype), alpha=-1)
         if source.requires_grad
         else value
         for source, value in zip(sources, values)

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from anyrnn import _tree
 from anyrnn._arguments import Events, read_events, read_sequences, read_switch
 from anyrnn._capture.environment import in_backward, in_transform
 from anyrnn._flags import read_event_flags
-from anyrnn._layout import Flags, Grid, Integers, Ragged
+from anyrnn._layout import Grid, Integers
 from anyrnn._state.advance import Advance, Policy
-from anyrnn._state.keys import INTEGERS, Keys, read_keys, row_numbers
+from anyrnn._state.keys import INTEGERS, Keys, into_rows, read_keys, row_numbers
 from anyrnn._state.live import Live, Shortcut, is_plain
 from anyrnn._state.store import Store
 from anyrnn._state.table import Table
@@ -27,7 +26,7 @@ class Calls:
     def chunk(self, cell: nn.Module, x: Any, keys: Any, **options: Any) -> Any:
         _require_plain_call()
         with self.store.lock:
-            table, connection = self.store.scope.get()
+            table, connection = self.store.current()
             subject = read_subject(cell, self.policy.backend == "fused")
             inputs = read_sequences(subject, x, batch_first=self.policy.batch_first, **options)
             given = _read_keys(keys, inputs.layout.rows, "rows", table)
@@ -40,16 +39,15 @@ class Calls:
     def step(self, cell: nn.Module, x: Any, keys: Any, starts: Any, context: Any, update: bool) -> Any:
         _require_plain_call()
         with self.store.lock:
-            table, connection = self.store.scope.get()
+            table, connection = self.store.current()
             update = read_switch(update, "update")
             subject = read_subject(cell, self.policy.backend == "fused")
             events = read_events(x, context)
             flags = read_event_flags(starts, "starts", events.size)
             given = _read_keys(keys, events.size, "events", table)
-            firsts = None if keys is None else given.first_seen()
-            given, layout = (given, _one_step(events.size, flags)) if firsts is None else _grouped(given, firsts, flags)
+            given, layout = into_rows(given, flags, distinct=keys is None)
             slots = table.find(given)
-            simple = firsts is None and connection is None and (flags is None or not flags.any())
+            simple = isinstance(layout, Grid) and connection is None and (flags is None or not flags.any())
             if simple and (live := self._live_for(subject, table, events, slots)):
                 stepped = live.step(table, events.leaves, slots, update)
                 if update:
@@ -96,14 +94,3 @@ def _read_keys(keys: Any, count: int, what: str, table: Table) -> Keys:
             "pass keys= to say which they are, or call clear() to begin again"
         )
     return row_numbers(count)
-
-
-def _one_step(events: int, starts: Flags | None) -> Grid:
-    return Grid(1, events, starts=None if starts is None else starts[None])
-
-
-def _grouped(keys: Keys, firsts: Integers, starts: Flags | None) -> tuple[Keys, Ragged]:
-    """A row for each distinct key, in the order that they first occur."""
-    counts = np.bincount(firsts)
-    distinct = np.flatnonzero(counts)
-    return keys.at(distinct), Ragged(counts[distinct], firsts.argsort(kind="stable"), starts)

@@ -36,21 +36,27 @@ class _Column:
     """A large one is mapped memory, which Linux lengthens without a copy, and which costs nothing until used."""
 
     def __init__(self, slot: Slot) -> None:
-        self.slot, self.tensor = slot, slot.zeros(0)
+        self.slot = slot
+        self._tensor: Tensor | None = slot.zeros(0)
         self._row_bytes = math.prod(slot.features) * slot.dtype.itemsize
         self._pages: mmap.mmap | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            assert self._pages is not None
+            with torch.inference_mode(False):
+                self._tensor = self._view(self._pages)
+        return self._tensor
 
     def reserve(self, rows: int) -> None:
         held, nbytes = len(self.tensor), -(-rows * self._row_bytes // HUGE_PAGE) * HUGE_PAGE
         if rows <= held:
             return
         if self._pages is not None:
-            try:
-                self.tensor = self.slot.zeros(0)
-                with contextlib.suppress(BufferError):  # a view of it is still alive
-                    self._pages.resize(nbytes)
-            finally:
-                self.tensor = self._view(self._pages)
+            self._tensor = None
+            with contextlib.suppress(BufferError):  # a view of it is still alive
+                self._pages.resize(nbytes)
             if rows <= len(self.tensor):
                 return
         pages = None
@@ -60,7 +66,7 @@ class _Column:
                 pages.madvise(mmap.MADV_HUGEPAGE)
         larger = self.slot.zeros(rows) if pages is None else self._view(pages)
         larger[:held] = self.tensor
-        self.tensor, self._pages = larger, pages
+        self._tensor, self._pages = larger, pages
 
     def _view(self, pages: mmap.mmap) -> Tensor:
         rows = len(pages) // self._row_bytes
@@ -110,11 +116,22 @@ class Columns:
             self.slots = tuple(column.slot for column in self._columns)
         return True
 
+    def cast(self, slots: Sequence[Slot], rows: int) -> "Columns":
+        if tuple(slots) == self.slots:
+            return self
+        leaves = [tensor[:rows].to(slot.device, slot.dtype) for tensor, slot in zip(self.tensors, slots)]
+        return Columns.holding(self.structure, leaves)
+
     def converted(self, convert: Callable[[Tensor], Tensor], rows: int) -> "Columns":
         """Of the first so many rows."""
         if all(Slot.of(convert(slot.zeros(0))) == slot for slot in self.slots):
             return self
         return Columns.holding(self.structure, [convert(tensor[:rows]) for tensor in self.tensors])
+
+
+def is_convertible(old: Slot, new: Slot) -> bool:
+    floats = old.dtype.is_floating_point and new.dtype.is_floating_point
+    return old.features == new.features and (old.dtype is new.dtype or floats)
 
 
 def take(leaves: Sequence[Tensor], rows: Integers) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Inside `connected()`: the rows of the table that also exist in a graph."""
 
+import collections
 import itertools
 from collections.abc import Sequence
 
@@ -18,27 +19,34 @@ class Connection:
 
     def __init__(self) -> None:
         self.open = True
-        self._results: list[list[Tensor]] = []
+        self._results: dict[int, list[Tensor]] = {}  # by number, for as long as a link leads there
+        self._uses: dict[int, int] = {}
+        self._numbers = itertools.count()
         self._links: dict[int, int] = {}  # by slot: the number of a result, and a row of it in the low bits
 
     def link(self, slots: Integers, rows: Integers, state: list[Tensor]) -> None:
-        if self.open:
-            self._results.append(state)
-            self._links.update(zip(slots.tolist(), (rows + ((len(self._results) - 1) << _ROW_BITS)).tolist()))
+        """The slots have no links yet."""
+        if len(slots):
+            number = next(self._numbers)
+            self._results[number], self._uses[number] = state, len(slots)
+            self._links.update(zip(slots.tolist(), (rows + (number << _ROW_BITS)).tolist()))
 
     def unlink(self, slots: Integers | None = None) -> None:
         if slots is None:
-            self._links, self._results = {}, []
+            self._links, self._results, self._uses = {}, {}, {}
         elif self._links:
-            for slot in slots.tolist():
-                self._links.pop(slot, None)
+            links = map(self._links.pop, slots.tolist(), itertools.repeat(-1))
+            for number, count in collections.Counter(link >> _ROW_BITS for link in links if link >= 0).items():
+                self._uses[number] -= count
+                if not self._uses[number]:
+                    del self._results[number], self._uses[number]
 
     def close(self) -> None:
         self.open = False
         self.unlink()
 
     def reorder(self, order: list[int]) -> None:
-        self._results = [[leaves[position] for position in order] for leaves in self._results]
+        self._results = {number: [leaves[position] for position in order] for number, leaves in self._results.items()}
 
     def attach(self, state: Sequence[Tensor], slots: Integers, wanted: Flags) -> tuple[list[Tensor], Flags]:
         """The state with the wanted rows taken from the graph, and which rows were found there."""

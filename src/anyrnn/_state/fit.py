@@ -1,5 +1,6 @@
 """Matches the table's state with what the cell takes."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from anyrnn._cell.call import sketch
 from anyrnn._cell.probe import ROWS
 from anyrnn._cell.samples import Slot
 from anyrnn._layout import Grid
-from anyrnn._state.columns import Columns, describe_rows
+from anyrnn._state.columns import Columns, describe_rows, is_convertible
 from anyrnn._state.table import Table
 from anyrnn._subject import Subject
 
@@ -29,28 +30,34 @@ def fitted_columns(subject: Subject, table: Table, inputs: Inputs | None, rows: 
     if table.state is None:
         return blank
     if blank is not None:
-        _renest(table, table.state, blank)
+        conform(table, blank)
     table.fitted = blank is not None or inputs is not None
     return table.state
 
 
-def _renest(table: Table, stored: Columns, blank: Columns) -> None:
+def conform(table: Table, blank: Columns) -> None:
+    stored = table.state
+    assert stored is not None
     order = _tree.leaf_order(stored.structure, blank.structure)
-    if order is None or tuple(stored.slots[position] for position in order) != blank.slots:
+    alike = is_convertible if table.convertible else operator.eq
+    if order is None or not all(alike(stored.slots[position], slot) for position, slot in zip(order, blank.slots)):
         raise ValueError(
             f"the stored state is {describe_rows(stored.structure, stored.slots)}, but the cell's is "
             f"{describe_rows(blank.structure, blank.slots)}; convert the whole module with .to(), or call clear()"
         )
     stored.renest(blank.structure)
-    if table.history is not None and table.history.log is not None:
-        table.history.log.state.renest(blank.structure)
+    table.state, table.convertible, table.version = stored.cast(blank.slots, len(table.used_at)), False, object()
+    if table.history is not None and (log := table.history.log) is not None:
+        log.state.renest(blank.structure)
+        table.history.log = log._replace(state=log.state.cast(blank.slots, log.capacity))
     for connection in table.connections:
         connection.reorder(order)
 
 
 def _blank(subject: Subject, inputs: Inputs | None, rows: int) -> Columns | None:
     if subject.has_initial_state:
-        leaves, structure = _tree.flatten(subject.initial_state(rows), f"initial_state({rows})")
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):  # the table outlives that
+            leaves, structure = _tree.flatten(subject.initial_state(rows), f"initial_state({rows})")
         if not leaves:
             raise ValueError("the cell's initial_state must hold at least one tensor, but holds none")
         read_rows(_tree.unflatten(structure, leaves), f"initial_state({rows})", rows, leaves[0].device)
@@ -58,7 +65,7 @@ def _blank(subject: Subject, inputs: Inputs | None, rows: int) -> Columns | None
     if inputs is None and (inputs := _made_up_inputs(subject.cell)) is None:
         return None
     structure, slots = subject.zero_state(inputs.x, inputs.context, inputs.leaves)
-    if torch.is_autocast_enabled(inputs.leaves[0].device.type):  # the table outlives that
+    if torch.is_autocast_enabled(inputs.leaves[0].device.type):
         dtype = next((weight.dtype for weight in subject.cell.parameters()), torch.get_default_dtype())
         slots = tuple(slot._replace(dtype=dtype) if slot.dtype.is_floating_point else slot for slot in slots)
     return Columns(structure, slots)
@@ -68,7 +75,7 @@ def _made_up_inputs(cell: nn.Module) -> Inputs | None:
     if type(cell).forward not in (nn.LSTMCell.forward, nn.GRUCell.forward, nn.RNNCell.forward):
         return None
     x = next(cell.parameters()).new_zeros(1, 1, vars(cell)["input_size"])
-    return Inputs([x], _tree.LEAF, _tree.NOTHING, Grid(1, 1))
+    return Inputs([x], _tree.LEAF, _tree.NOTHING, Grid(1, 1), [])
 
 
 def in_order(tree: object, name: str, rows: int, columns: Columns) -> list[Tensor]:

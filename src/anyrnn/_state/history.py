@@ -14,13 +14,14 @@ from torch import Tensor
 
 from anyrnn import _tree
 from anyrnn._cell.samples import Slot
-from anyrnn._layout import Flags, Integers, Tokens, ranges
-from anyrnn._state.columns import Columns, describe_rows, grown
+from anyrnn._layout import Flags, Integers, Restarts, ranges
+from anyrnn._state.columns import Columns, describe_rows, grown, is_convertible
 from anyrnn._state.index import Change
 
 # Of one key, under `history=None`.
 MAX_STEPS = 100_000
 MIN_LOG_STEPS = 256
+NO_SLOTS = np.zeros(0, dtype=np.int64)
 
 
 class Log(NamedTuple):
@@ -45,12 +46,16 @@ class History:
         # The key's oldest step, or its present state if it has none, began from the initial state.
         self.from_initial = np.zeros(0, dtype=np.bool_)
         self._end = 0
+        # The slots that may have history, while that is a shorter list than all.
+        self._recorded: list[Integers] | None = []
+        self._recorded_count = 0
 
     @staticmethod
     def holding(inputs: Columns, state: Columns, counts: Integers, from_initial: Flags) -> "History":
         history = History()
         history.counts, history.from_initial, history._end = counts, from_initial, int(counts.sum())
         history.log = Log(inputs, state, counts.cumsum() - counts, history._end)
+        history._recorded = None
         return history
 
     def reserve(self, capacity: int) -> None:
@@ -58,7 +63,12 @@ class History:
             self.log = self.log._replace(offsets=grown(self.log.offsets, capacity, 0))
         self.counts, self.from_initial = grown(self.counts, capacity, 0), grown(self.from_initial, capacity, False)
 
-    def cut(self, slots: Integers) -> None:
+    def cut(self, slots: Integers | None) -> None:
+        if slots is None:
+            slots = (
+                np.arange(len(self.counts)) if self._recorded is None else np.concatenate([NO_SLOTS, *self._recorded])
+            )
+            self._recorded, self._recorded_count = [], 0
         self.counts[slots], self.from_initial[slots] = 0, False
 
     def steps(self, slots: Integers) -> tuple[list[Tensor], list[Tensor]]:
@@ -78,6 +88,9 @@ class History:
         slots = tuple([Slot.of(leaf, 2) for leaf in inputs])
         if self.log is None or (self.log.inputs.renest(structure) and self.log.inputs.slots == slots):
             return
+        if self.log.inputs.structure == structure and all(map(is_convertible, self.log.inputs.slots, slots)):
+            self.log = self.log._replace(inputs=self.log.inputs.cast(slots, self.log.capacity))
+            return
         if self.counts.any():
             earlier = describe_rows(self.log.inputs.structure, self.log.inputs.slots)
             raise ValueError(
@@ -86,13 +99,9 @@ class History:
             )
         self.log = None
 
-    def plan(self, slots: Integers, counts: Integers, tokens: Tokens, depth: int | None) -> Kept:
-        """`slots` has -1 for a new key, and `counts` are the steps that each takes in the call."""
-        since_start = counts
-        if tokens.starts_in_all.any():
-            rows = np.arange(len(counts)).repeat(counts)
-            since_start = np.bincount(rows[tokens.starts_so_far == tokens.starts_in_all[rows]], minlength=len(counts))
-        goes_on = (slots >= 0) & (tokens.starts_in_all == 0)
+    def plan(self, slots: Integers, restarts: Restarts, depth: int | None) -> Kept:
+        """`slots` has -1 for a new key."""
+        since_start, goes_on = restarts.steps_since, (slots >= 0) & ~restarts.starts
         total, from_initial = since_start.copy(), ~goes_on
         total[goes_on] += self.counts[slots[goes_on]]
         from_initial[goes_on] = self.from_initial[slots[goes_on]]
@@ -133,6 +142,12 @@ class History:
         target = ranges(offsets + kept.old, kept.new)
         log.inputs.put(target, inputs)
         log.state.put(target, states)
+
+        self._recorded_count += len(slots) + 16
+        if self._recorded is None or self._recorded_count > len(self.counts):
+            self._recorded = None
+        else:
+            self._recorded.append(slots)
 
         def change() -> None:
             self._end = end

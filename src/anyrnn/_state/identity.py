@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from anyrnn._frozen import Frozen
-from anyrnn._state.fit import fitted_columns
+from anyrnn._state.fit import conform, fitted_columns
 from anyrnn._state.snapshot import Unreadable
 from anyrnn._state.table import Table
 from anyrnn._subject import Subject, read_cell
@@ -24,24 +24,16 @@ def identity(cell: nn.Module) -> dict[str, Any]:
     return {"class": parametrize.type_before_parametrizations(cell).__name__, "parameters": sorted(shapes)}
 
 
-def adapt(table: Table, subject: Subject) -> None:
-    """As `load_state_dict` does, moves what was read to the weights' device and precision."""
+def adapt(table: Table, subject: Subject, live: Table) -> None:
+    """As `load_state_dict` does, brings what was read to the cell's device and precision, as soon as they are known."""
     if table.state is None:
         return
-    weights = [weight for weight in subject.recognised.weights if weight.is_floating_point()]
-    blank = fitted_columns(subject, Table(), None)
-    ours = {slot.dtype for slot in (blank.slots if blank else ()) if slot.dtype.is_floating_point}
-    ours = ours or {weight.dtype for weight in weights}
-    theirs = {slot.dtype for slot in table.state.slots if slot.dtype.is_floating_point}
-    device = blank.slots[0].device if blank else weights[0].device if weights else None
-    # A mix of precisions is somebody's choice, and is left alone.
-    dtypes = dict(zip(theirs, ours)) if len(ours) == len(theirs) == 1 else {}
-
-    def convert(tensor: Tensor) -> Tensor:
-        return tensor.to(device or tensor.device, dtypes.get(tensor.dtype, tensor.dtype))
-
-    table.convert(convert)
-    try:
-        fitted_columns(subject, table, None)
-    except ValueError as error:
-        raise Unreadable(f"it is the state of another cell: {str(error).partition(';')[0]}") from error
+    table.convertible = True
+    blank = live.state if live.fitted else fitted_columns(subject, Table(), None)
+    if blank is not None:
+        try:
+            conform(table, blank)
+        except ValueError as error:
+            raise Unreadable(f"it is the state of another cell: {str(error).partition(';')[0]}") from error
+    elif weights := subject.tensors:
+        table.convert(lambda tensor: tensor.to(weights[0].device))

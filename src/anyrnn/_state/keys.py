@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyrnn._backends.cpu.keymap import KeyMap
 from anyrnn._flags import to_array
-from anyrnn._layout import Integers
+from anyrnn._layout import Flags, Grid, Integers, Layout, Ragged
 
 _EXPECTED = "keys must be integers [N], integer coordinates [N, D] or strings [N]"
 _MISSING = ("NoneType", "NAType", "NaTType", "MaskedConstant")
@@ -64,6 +64,17 @@ def row_numbers(rows: int) -> Keys:
     return Keys(np.arange(rows, dtype=np.int64)[:, None], INTEGERS)
 
 
+def into_rows(keys: Keys, starts: Flags | None, distinct: bool = False) -> tuple[Keys, Layout]:
+    """For events: a row for each distinct key, in the order that they first occur."""
+    if distinct or (firsts := keys.first_seen()) is None:
+        return keys, Grid(1, keys.size, starts=None if starts is None else starts[None])
+    counts = np.bincount(firsts)
+    rows = np.flatnonzero(counts)
+    # Sorting each event's position along with its key is several times faster than a stable argsort.
+    events = np.sort(firsts * keys.size + np.arange(keys.size)) % keys.size
+    return keys.at(rows), Ragged(counts[rows], events, starts)
+
+
 def read_keys(keys: Any) -> Keys:
     """The result may share the caller's memory, and is not kept."""
     if isinstance(keys, (list, tuple)):
@@ -76,7 +87,24 @@ def read_keys(keys: Any) -> Keys:
         raise _floats(str(keys.dtype), bool(keys.isnan().any()))
     if isinstance(keys, np.ma.MaskedArray) and np.ma.is_masked(keys):
         raise _missing(int(np.nonzero(np.ma.getmaskarray(keys))[0][0]), "masked")
+    if not isinstance(keys, (Tensor, np.ndarray)):
+        _require_no_nulls(keys)
+        if hasattr(keys, "itertuples") and len(set(keys.dtypes)) > 1:  # NumPy would make floats of int64 and uint64
+            return _from_objects(list(keys.itertuples(index=False)))
     return _from_array(to_array(keys, "keys"))
+
+
+def _require_no_nulls(keys: Any) -> None:
+    """Arrow's nulls must be asked for: on their way to NumPy, those of a dictionary column become values."""
+    if hasattr(keys, "itertuples"):
+        columns = [column for _, column in keys.items()]
+    else:
+        columns = keys.columns if hasattr(keys, "schema") and hasattr(keys, "num_columns") else [keys]
+    for column in columns:
+        if getattr(column, "null_count", 0) and hasattr(column, "to_pylist"):
+            raise _missing(column.to_pylist().index(None), "null")
+        if getattr(column, "hasnans", False) if getattr(column, "nlevels", 1) == 1 else False:
+            raise _missing(int(np.argmax(np.asarray(column.isna()))), "NaN or null")
 
 
 def _from_array(array: NDArray[Any]) -> Keys:
@@ -147,6 +175,8 @@ def _explain(items: list[Any], width: int) -> Exception:
             return _missing(position // width, repr(item))
     if any(isinstance(item, (float, np.floating)) for item in items):
         return _floats("floats", False)
+    if all(isinstance(item, (str, bytes)) for item in items):
+        return TypeError(f"{_EXPECTED}, but holds rows of strings; pass one column, or join each row into one string")
     names = sorted({type(item).__name__ for item in items})
     return TypeError(f"{_EXPECTED}, all of one kind, but holds values of type {' and '.join(names)}")
 

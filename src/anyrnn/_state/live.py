@@ -51,7 +51,7 @@ class Live:
         self, cell: nn.Module, store: Store, events: Events, slots: Integers, keyless: bool
     ) -> "Shortcut | None":
         """For the step just taken, if it is small and as large as the last, with one tensor in and out."""
-        table, rows = store.scope.get().table, len(slots)
+        table, rows = store.current().table, len(slots)
         assert self.stepper and self._capture and table.state
         repeats, self._last_rows = rows == self._last_rows, rows
         bare = (events.x, events.context, self._capture.output_structure) == (LEAF, NOTHING, LEAF)
@@ -78,7 +78,7 @@ class Shortcut:
             return None
         with self._store.lock:
             table = self._store.scope.get().table
-            if table.version is not self._version or table.connections or table.history is not None:
+            if table.version is not self._version or table.connections:
                 return None
             return self._take(x) if keys is None or self._aim(table, read_keys(keys)) else None
 

@@ -14,11 +14,14 @@ def to_plain(structure: Structure) -> Any:
     items = [to_plain(child) for child in structure.children]
     if issubclass(structure.kind, dict):
         for key in structure.keys:
-            if type(key) not in (str, int, bool):
+            if not isinstance(key, (str, int)):
                 raise TypeError(
                     f"a dict of tensors can be saved if its keys are strings or integers, but one is {key!r}"
                 )
-        return {"items": items, "keys": list(structure.keys)}
+        return {
+            "items": items,
+            "keys": [str.__str__(key) if isinstance(key, str) else int(key) for key in structure.keys],
+        }
     if hasattr(structure.kind, "_fields"):
         return {"items": items, "fields": list(structure.kind._fields)}
     return {"items": items}
@@ -26,6 +29,8 @@ def to_plain(structure: Structure) -> Any:
 
 def from_plain(plain: Any, depth: int = 0) -> Structure:
     """Raises ValueError, TypeError or KeyError if it is malformed."""
+    if isinstance(plain, Structure):
+        return plain
     if plain is None or plain == "tensor":
         return NOTHING if plain is None else LEAF
     if depth > MAX_DEPTH:

@@ -18,7 +18,7 @@ from anyrnn._state.history import History
 from anyrnn._state.index import index_for
 from anyrnn._state.keys import STRINGS, Keys, read_keys
 from anyrnn._state.nesting import from_plain, to_plain
-from anyrnn._state.table import Table, commit
+from anyrnn._state.table import Table
 
 FORMAT, VERSION = "anyrnn.Stateful", 1
 
@@ -29,8 +29,9 @@ class Unreadable(ValueError):
     """Its text completes "cannot load ..., because"."""
 
 
-def to_snapshot(table: Table, cell: dict[str, Any], copy: bool = True) -> Snapshot:
-    """Without `copy`, its tensors may be the table's own memory."""
+def to_snapshot(table: Table, cell: dict[str, Any], copy: bool = True, plain: bool = True) -> Snapshot:
+    """Without `copy`, its tensors may be the table's own memory. Without `plain`, it names the user's classes."""
+    nesting = to_plain if plain else lambda structure: structure
     slots = table.slots()
     keys = table.keys(slots)
     tensors = _key_tensors(keys) | {"used_at": torch.from_numpy(table.used_at[slots])}
@@ -38,12 +39,12 @@ def to_snapshot(table: Table, cell: dict[str, Any], copy: bool = True) -> Snapsh
     snapshot["keys"] = None if table.index is None else keys.kind.split()[0]
     snapshot["unsigned"] = keys.unsigned
     if table.state is not None:
-        snapshot["state"] = to_plain(table.state.structure)
+        snapshot["state"] = nesting(table.state.structure)
         in_place = not copy and np.array_equal(slots, np.arange(len(slots)))
         state = [leaf[: len(slots)] for leaf in table.state.tensors] if in_place else table.state.take(slots)
         tensors |= _numbered("state", state)
     if (history := table.history) is not None and history.log is not None:
-        snapshot["inputs"] = to_plain(history.log.inputs.structure)
+        snapshot["inputs"] = nesting(history.log.inputs.structure)
         inputs, states = history.steps(slots)
         tensors["history.counts"] = torch.from_numpy(history.counts[slots])
         tensors["history.from_initial"] = torch.from_numpy(history.from_initial[slots])
@@ -116,7 +117,7 @@ def _read(snapshot: Mapping[str, Any], depth: int | None) -> Table:
     if snapshot["keys"] is not None:
         table.index = index_for(keys)
     if keys.size:
-        commit(table.write(keys, np.full(keys.size, -1), table.state, state)[1])
+        table.commit(table.write(keys, np.full(keys.size, -1), table.state, state)[1])
         table.used_at[: keys.size] = used_at
     if snapshot["inputs"] is not None and depth != 0:
         table.history = _read_history(snapshot, table.state, keys.size, depth)

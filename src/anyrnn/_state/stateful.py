@@ -1,5 +1,6 @@
 """The public `Stateful`."""
 
+import copy
 import numbers
 import os
 import time
@@ -15,6 +16,7 @@ from anyrnn import _tree
 from anyrnn._arguments import read_backend, read_rows, read_switch
 from anyrnn._cell.samples import Slot
 from anyrnn._layout import Integers
+from anyrnn._memory.budget import read_memory
 from anyrnn._state.advance import Advance, Policy
 from anyrnn._state.calls import Calls
 from anyrnn._state.columns import Columns
@@ -25,7 +27,7 @@ from anyrnn._state.index import as_given
 from anyrnn._state.keys import read_keys, row_numbers
 from anyrnn._state.snapshot import Snapshot, Unreadable, from_snapshot, to_snapshot
 from anyrnn._state.store import Store
-from anyrnn._state.table import Table, commit
+from anyrnn._state.table import Table
 from anyrnn._subject import read_cell, read_subject
 
 
@@ -48,13 +50,20 @@ class Stateful(nn.Module):
         history: How many of a key's earlier steps the gradient reaches; None for all since its last start or
             `detach`. They are replayed from copies of their inputs, with the current weights.
         batch_first: A chunk, its output and its flags are `[B, T, ...]`.
+        memory: As for `scan`, for each call.
         backend: As for `scan`.
     """
 
     __module__ = "anyrnn"  # the name that pickles use
 
     def __init__(
-        self, cell: nn.Module, *, history: int | None = 0, batch_first: bool = False, backend: str = "auto"
+        self,
+        cell: nn.Module,
+        *,
+        history: int | None = 0,
+        batch_first: bool = False,
+        memory: int | str | None = None,
+        backend: str = "auto",
     ) -> None:
         super().__init__()
         if history is not None and (isinstance(history, bool) or not isinstance(history, numbers.Integral)):
@@ -64,7 +73,10 @@ class Stateful(nn.Module):
         read_cell(cell)
         self.cell = cell
         policy = Policy(
-            None if history is None else int(history), read_switch(batch_first, "batch_first"), read_backend(backend)
+            None if history is None else int(history),
+            read_switch(batch_first, "batch_first"),
+            read_backend(backend),
+            read_memory(memory),
         )
         self._calls = Calls(Store(Table()), policy)
 
@@ -96,7 +108,7 @@ class Stateful(nn.Module):
     def state(self, keys: Any = None) -> Any:
         """Copies, row first, in the order of `keys()` by default. An unknown key has the initial state."""
         with self._calls.store.lock:
-            table, connection = self._calls.store.scope.get()
+            table, connection = self._calls.store.current()
             slots = table.slots() if keys is None else table.find(read_keys(keys))
             subject = read_subject(self.cell)
             if (columns := fitted_columns(subject, table, None, len(slots))) is None:
@@ -110,7 +122,7 @@ class Stateful(nn.Module):
     def set_state(self, keys: Any, state: Any) -> None:
         """Stores copies, and cuts these keys' history. `keys=None` means the keys of `state()`, or else `0..B-1`."""
         with self._calls.store.lock:
-            table, connection = self._calls.store.scope.get()
+            table, connection = self._calls.store.current()
             leaves, structure = _tree.flatten(state, "state")
             if not leaves or not leaves[0].dim():
                 raise ValueError("state must hold tensors with one row for each key, but holds none")
@@ -135,7 +147,7 @@ class Stateful(nn.Module):
                 if connection:
                     connection.link(slots, np.arange(given.size), linked)
 
-            commit([*changes, finish])
+            table.commit([*changes, finish])
 
     def keys(self) -> Tensor | list[str]:
         """The stored keys, in the order of `state()`."""
@@ -195,15 +207,15 @@ class Stateful(nn.Module):
     def _restore(self, read: Callable[[], Snapshot], name: str) -> None:
         try:
             table = from_snapshot(read(), identity(self.cell), self._calls.policy.history)
-            adapt(table, read_subject(self.cell))
+            with self._calls.store.lock:
+                adapt(table, read_subject(self.cell), self._table)
+                self._table.become(table)
         except Unreadable as reason:
             raise ValueError(f"cannot load {name}, because {reason}") from reason.__cause__
-        with self._calls.store.lock:
-            self._table.become(table)
 
     @property
     def _table(self) -> Table:
-        return self._calls.store.scope.get().table
+        return self._calls.store.current().table
 
     def _stored(self, keys: Any) -> Integers:
         slots = self._table.find(read_keys(keys))
@@ -220,12 +232,27 @@ class Stateful(nn.Module):
                 table.convert(fn)
         return self
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = self._as_data(plain=False)
+        calls = state.pop("_calls")
+        twin.__setstate__({**copy.deepcopy(state, memo), "_calls": calls})
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         """In the versioned form, so that a pickle opens in later releases too."""
+        return self._as_data(plain=True)
+
+    def _as_data(self, plain: bool) -> dict[str, Any]:
         store, policy = self._calls.store, self._calls.policy
         with store.lock:
-            snapshot = to_snapshot(store.table, identity(self.cell))
-        options = {"history": policy.history, "batch_first": policy.batch_first, "backend": policy.backend}
+            snapshot = to_snapshot(store.table.settled(), identity(self.cell), plain=plain)
+        options = {
+            "history": policy.history,
+            "batch_first": policy.batch_first,
+            "memory": policy.memory,
+            "backend": policy.backend,
+        }
         return {**nn.Module.__getstate__(self), "_calls": {"options": options, "snapshot": snapshot}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -25,22 +25,34 @@ class Store:
         self.scope = contextvars.ContextVar("scope", default=Scope(table))  # noqa: B039
         _stores.add(self)
 
+    def current(self) -> Scope:
+        """A task that was started inside a block may outlive it."""
+        table, connection = self.scope.get()
+        if table.closed:
+            return Scope(self.table.settled())
+        return Scope(table.settled(), connection if connection and connection.open else None)
+
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
-        outer, table = self.scope.get(), Table()
+        with self.lock:
+            outer, table = self.current(), Table()
         self.tables.append(table)
         token = self.scope.set(Scope(table))
         try:
             with self.connected() if outer.connection else contextlib.nullcontext():
                 yield
         finally:
-            self.tables.remove(table)
+            with self.lock:
+                self.tables.remove(table)
+                table.become(Table())
+                table.closed = True
             self.scope.reset(token)
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
-        table, outer = self.scope.get()
-        if outer is not None and outer.open:
+        with self.lock:
+            table, outer = self.current()
+        if outer is not None:
             yield
             return
         connection = Connection()

@@ -18,6 +18,9 @@ class Table:
     def __init__(self) -> None:
         self.connections: list[Connection] = []
         self.version = object()  # a new one whenever slots or their memory change
+        self.closed = False  # it was a scratch table
+        self._pending: Sequence[Change] = ()
+        self.convertible = False  # the state was loaded, and may yet be brought to the cell's dtype and device
         self.index: Index | None = None
         self.state: Columns | None = None
         self.history: History | None = None
@@ -32,6 +35,24 @@ class Table:
         for connection in self.connections:
             connection.unlink()
         vars(self).update(contents)
+
+    def commit(self, changes: Sequence[Change]) -> None:
+        """A signal's handler may raise or read in between. The changes are then all made first."""
+        self._pending = changes
+        try:
+            for change in changes:
+                change()
+        except BaseException:
+            self._pending = changes
+            self.settled()
+            raise
+        self._pending = ()
+
+    def settled(self) -> "Table":
+        for change in self._pending:
+            change()
+        self._pending = ()
+        return self
 
     @property
     def size(self) -> int:
@@ -110,9 +131,7 @@ class Table:
         return self.history
 
     def detach(self, slots: Integers | None) -> None:
-        if slots is None:
-            self.history = None
-        elif self.history is not None:
+        if self.history is not None:
             self.history.cut(slots)
         for connection in self.connections:
             connection.unlink(slots)
@@ -132,21 +151,10 @@ class Table:
             self.version = object()
             self.rows = self.rows if self.size else None
 
-        commit([change])
+        self.commit([change])
 
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         if self.state is not None:
             self.state, self.version = self.state.converted(convert, len(self.used_at)), object()
         if self.history is not None:
             self.history.convert(convert)
-
-
-def commit(changes: Sequence[Change]) -> None:
-    """If Ctrl-C comes in between, the changes are still all made, so that the table is never half updated."""
-    try:
-        for change in changes:
-            change()
-    except KeyboardInterrupt:
-        for change in changes:
-            change()
-        raise

@@ -96,7 +96,8 @@ class _Run:
                 self._move_carry(first, size, inward=False)
             emit_stage(frame, "after", 0, walk.tokens)
             outputs = [(node, ("results", position)) for position, node in self.sweep.outputs.items()]
-            self._move_tokens(outputs, inward=False)
+            with code.when(self.job.number("no_outputs").eq(0)):
+                self._move_tokens(outputs, inward=False)
             with code.when(walk.closes_tile), walk.rows() as (place, row):
                 self._close_row(place, row)
 

@@ -60,7 +60,7 @@ class Kernel:
         pitches = self.schedule.pitches
         self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
         tokens = BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1)
-        tokens = min(max(tokens, MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
+        tokens = self._block_tokens = min(max(tokens, MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
         layout = scratch_layout(self.schedule, MAX_TILE_ROWS, tokens)
         self._scratch_bytes = layout["scratch_bytes"]
         # A carry that is not given is read from here, at a stride of 0.
@@ -77,10 +77,17 @@ class Kernel:
     def arguments(self) -> Arguments:
         return Arguments(self._places, self._constants)
 
-    def tape_bytes(self, plan: Plan) -> int:
-        return self.schedule.region_bytes(Region.TAPE, round_up(plan.tokens, CACHE_LINE)) + 8 * (
-            plan.tokens + plan.pieces
-        )
+    def tape_bytes(self, plan: Plan, tokens: int | None = None) -> int:
+        tokens = plan.tokens if tokens is None else tokens
+        return self.schedule.region_bytes(Region.TAPE, round_up(tokens, CACHE_LINE)) + 8 * (tokens + plan.pieces)
+
+    def _add_tape(self, arguments: Arguments, plan: Plan, tape: Tensor | None) -> None:
+        tokens = plan.workers * self._block_tokens if tape is None else plan.tokens
+        size = self.tape_bytes(plan, tokens)
+        start = arguments.whole("tape", memory.allocate(size) if tape is None else tape, size, torch.uint8)
+        end_records = start + size - 8 * plan.pieces
+        arguments.update({"records": end_records - 8 * tokens, "end_records": end_records, "no_tape": tape is None})
+        arguments.update({("capacity", Region.TAPE): round_up(tokens, CACHE_LINE)})
 
     def _evaluate(self, weights: dict[int, Tensor]) -> Values:
         values: Values = {}
@@ -118,16 +125,8 @@ class Kernel:
             )
         arguments.update({node: values[node].data_ptr() for node in sums})
         arguments.update(plan.arguments)
-        if tape is not None:
-            size = self.tape_bytes(plan)
-            end_records = arguments.whole("tape", tape, size, torch.uint8) + size - 8 * plan.pieces
-            arguments.update(
-                {
-                    ("capacity", Region.TAPE): round_up(plan.tokens, CACHE_LINE),
-                    "records": end_records - 8 * plan.tokens,
-                    "end_records": end_records,
-                }
-            )
+        if self.tape_bytes_per_token:
+            self._add_tape(arguments, plan, tape)
 
         unfinished = array.array("q", [0])
         panel_bytes, workers, job = 0 if laid_out else self.schedule.panel_bytes, plan.workers, arguments.address

@@ -34,9 +34,10 @@ SHORT_STEPS, SHORT_TOKENS, WIDE_BYTES = 2, 8, 4 << 20
 
 class CpuRunner:
     name = "fused"
+    free_tokens = 1 << 20
 
     def __init__(self, capture: Capture) -> None:
-        self._program, self._signature, self._output_slots = (capture.program, capture.signature, capture.output_slots)
+        self._program, self._signature = capture.program, capture.signature
         _require_kernels(capture)
         self._target = host()
         self._kernels: dict[Sweep, Kernel] = {}
@@ -59,6 +60,9 @@ class CpuRunner:
             self._stepper = Stepper(kernel.schedule, kernel.laid_out(weights), self._target, self._tokens_per_worker)
         return self._stepper
 
+    def tape_costs(self) -> tuple[int, int]:
+        return self.kernel(self._program.forward).tape_bytes_per_token, 0
+
     def drawback(self, layout: Layout) -> str | None:
         """Why torch's own products would be faster for this call."""
         steps, rows = layout.shape
@@ -67,13 +71,12 @@ class CpuRunner:
         return None
 
     def forward(
-        self, layout: Layout, weights: dict[int, Tensor], operands: Operands
-    ) -> tuple[list[Tensor], list[Tensor], Tape]:
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], keep: bool
+    ) -> tuple[list[Tensor], Tape]:
         sweep = self._program.forward
         kernel = self.kernel(sweep)
         plan = make_plan(layout, min(threads.available(), self._most_workers), self._tokens_per_worker)
         arguments = kernel.arguments()
-        outputs = [layout.new_sequence(*slot) for slot in self._output_slots]
         _add_sequences(arguments, sweep, layout, {"inputs": operands.inputs}, enumerate(outputs))
         final = self._add_carry(arguments, sweep, layout, operands.state)
         for position, leaf in enumerate(operands.initial):
@@ -85,9 +88,10 @@ class CpuRunner:
         if isinstance(layout, Ragged):
             arguments.integers("events", layout.events)
             arguments.integers("offsets", layout.offsets)
-        tape = memory.allocate(kernel.tape_bytes(plan)) if self._signature.differentiable else None
+        arguments.update({"no_outputs": not outputs})
+        tape = memory.allocate(kernel.tape_bytes(plan)) if keep else None
         kernel.launch(arguments, plan, weights, tape)
-        return outputs, list(final.values()), Tape([] if tape is None else [tape], plan)
+        return list(final.values()), Tape([] if tape is None else [tape], plan)
 
     def backward(
         self,
@@ -97,10 +101,10 @@ class CpuRunner:
         weights: dict[int, Tensor],
         operands: Operands,
         upstream: Upstream,
+        input_grads: dict[int, Tensor],
     ) -> Gradients:
         kernel = self.kernel(sweep)
         arguments = kernel.arguments()
-        input_grads = {position: layout.new_sequence(*self._signature.inputs[position]) for position in sweep.outputs}
         _add_sequences(
             arguments, sweep, layout, {"inputs": operands.inputs, "output_grads": upstream.outputs}, input_grads.items()
         )
@@ -111,7 +115,7 @@ class CpuRunner:
                 initial_grads[position] = self._signature.state[position].zeros(layout.rows)
                 arguments.own(("initial", position), initial_grads[position], 1)
         weight_grads = kernel.launch(arguments, tape.plan, weights, tape.tensors[0])
-        return Gradients(weight_grads, input_grads, state_grads, initial_grads)
+        return Gradients(weight_grads, state_grads, initial_grads)
 
     def _add_carry(
         self, arguments: Arguments, sweep: Sweep, layout: Layout, first: Sequence[Tensor | None]

@@ -56,6 +56,9 @@ class Walk:
             self._fill_block()
             bounds = job.pointer("token_bounds")
             start = bounds[run + 1] - tokens_done - self.tokens if self._backward else bounds[run] + tokens_done
+            if self._recorded and not self._backward:
+                # When no backward will follow, each worker writes all its blocks over one another.
+                start = job.number("no_tape").ne(0).choose(self._frame.worker * job.number("block_tokens"), start)
             self._frame.block_start.value = start
             self._records = (
                 job.pointer("records") + start * 8 if self._recorded else self._frame.scratch("block_records")

@@ -1,0 +1,125 @@
+"""The public `fold`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from anyrnn import _tree
+from anyrnn._arguments import read_backend
+from anyrnn._capture.environment import in_forward_mode, in_transform
+from anyrnn._cell.twin import Twin
+from anyrnn._dispatch import require_outside_worker
+from anyrnn._errors import describe
+from anyrnn._fold.backward import Folded, Replay
+from anyrnn._fold.chunks import Model, require_chunk
+from anyrnn._fold.forward import Forward
+from anyrnn._fold.spool import Spool
+from anyrnn._state.index import as_given
+from anyrnn._subject import read_cell
+
+
+class Result(NamedTuple):
+    keys: Tensor | list[str]  # in the order that they first occur
+    output: Any  # of each key's last event
+    state: Any
+    loss: Tensor | None
+
+
+def fold(
+    cell: nn.Module,
+    events: Iterable[Mapping[str, Any]],
+    *,
+    encode: Callable[[Any], Any] | None = None,
+    loss: Callable[[Any, Any], Tensor] | None = None,
+    spool: str | os.PathLike[str] | None = None,
+    backend: str = "auto",
+) -> Result:
+    """Runs a cell over a stream of keyed events, with the exact gradient of the whole stream in bounded RAM.
+
+    >>> import torch, anyrnn
+    >>> cell = torch.nn.GRUCell(4, 16)
+    >>> events = ({"x": torch.randn(50, 4), "keys": torch.randint(8, (50, 3))} for _ in range(10))
+    >>> result = anyrnn.fold(cell, events)
+    >>> volume = anyrnn.to_dense(result.keys, result.output, (8, 8, 8))
+    >>> volume.square().sum().backward()
+    >>> volume.shape, cell.weight_hh.grad.shape
+    (torch.Size([8, 8, 8, 16]), torch.Size([48, 16]))
+
+    The gradient is that of the modules as they were at the call.
+
+    Args:
+        cell: As for `scan`.
+        events: Any iterable, such as a DataLoader, of dicts with `x` `[N, ...]` and `keys`, optional `starts`,
+            and anything else. Arrival order is time order. It is read once.
+        encode: A module that is applied to each chunk's `x`.
+        loss: A module that is called as `loss(y, chunk)`, and summed into `result.loss`.
+        spool: The folder for what backward needs, which is removed with the graph. By default the temporary one.
+        backend: As for `scan`.
+
+    Returns:
+        `keys`, and for each of them its last `output` and its `state`; and `loss`, or None.
+    """
+    eager: Callable[..., Result] = torch.compiler.disable(_fold) if torch.compiler.is_compiling() else _fold
+    return eager(cell, events, encode, loss, spool, backend)
+
+
+def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, backend: str) -> Result:
+    _check_arguments(events, encode, loss, folder)
+    model, backend = Model(read_cell(cell), encode, loss), read_backend(backend)
+    twin = Twin(model, copy_weights=True) if torch.is_grad_enabled() else None
+    twin = twin if twin and twin.sources else None
+    if twin:
+        require_outside_worker()
+    spool = Spool(folder) if twin else None
+    try:
+        forward = Forward(model, backend, twin, spool)
+        for number, chunk in enumerate(events):
+            require_chunk(chunk, number)
+            forward.take(chunk)
+            del chunk  # or two would be held while the next is made
+        outputs, state = forward.outputs, forward.table.state
+        if outputs is None or state is None:
+            raise ValueError(
+                "events must yield at least one chunk, but yielded none; an iterator can be read only once"
+            )
+        results, count = forward.results(), len(outputs.slots)
+        if twin and spool:
+            if (weight := twin.changed_weight()) is not None:
+                raise RuntimeError(
+                    f"a weight, {describe(weight)}, changed while fold was reading the events, so the result has no "
+                    "gradient; step the optimizer after backward"
+                )
+            replay = Replay(twin, spool, state, count, backend)
+            results = list(Folded.apply(replay, results, *twin.sources))  # type: ignore[no-untyped-call]
+    except BaseException:
+        if spool:
+            spool.close()
+        raise
+    return Result(
+        as_given(forward.table.keys(forward.table.slots())),
+        _tree.unflatten(outputs.structure, results[:count]),
+        _tree.unflatten(state.structure, results[count:]),
+        None if loss is None else results[-1],
+    )
+
+
+def _check_arguments(events: Any, encode: Any, loss: Any, folder: Any) -> None:
+    if isinstance(events, (Mapping, Tensor, str)) or not (
+        isinstance(events, Iterable) or hasattr(events, "__getitem__")
+    ):
+        raise TypeError(
+            f"events must be an iterable of chunks, but is a {type(events).__name__}; put a single chunk in a list"
+        )
+    for name, part in (("encode", encode), ("loss", loss)):
+        if part is not None and (not callable(part) or isinstance(part, type)):
+            raise TypeError(f"{name} must be a module, but is {part!r}")
+    if folder is not None and not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"spool must be the path of a folder, but is {folder!r}")
+    if in_transform() or in_forward_mode():
+        raise RuntimeError(
+            "fold was called under a torch.func transform or forward-mode autograd, whose tensors cannot go to disk; "
+            "use backward or torch.autograd.grad, or scan"
+        )

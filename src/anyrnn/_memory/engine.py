@@ -1,0 +1,73 @@
+"""What the bounded run asks of a backend, or of the reference loop."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from anyrnn._cell.call import Operands
+from anyrnn._layout import Layout
+from anyrnn._memory.segments import Costs, Segment
+from anyrnn._tree import Structure
+
+# What a tensor takes beside its elements.
+TENSOR_BYTES = 512
+
+
+class Checkpoint(NamedTuple):
+    state: list[Tensor]
+    moment: Any = None  # all else that the steps from here on depend on
+
+
+class Given(NamedTuple):
+    """The tensors of the call."""
+
+    layout: Layout
+    weights: list[Tensor]
+    operands: Operands
+
+
+class Sums(dict[Any, Tensor]):
+    """Gradients that add up over segments."""
+
+    def add(self, key: Any, grad: Tensor | None) -> None:
+        if grad is not None and key in self and not (grad.is_sparse or self[key].is_sparse):
+            self[key] += grad
+        elif grad is not None:
+            grad = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+            self[key] = (
+                grad if key not in self else (self[key] + grad).coalesce() if grad.is_sparse else grad + self[key]
+            )
+
+
+@dataclass
+class Flow:
+    """The gradients, as backward passes from segment to segment."""
+
+    outputs: list[Tensor | None]
+    state: list[Tensor | None]
+    inputs: dict[int, Tensor]  # of the sequences in `x` that need one, to be filled in
+    weights: Sums = field(default_factory=Sums)
+    constants: Sums = field(default_factory=Sums)  # by position among the inputs
+    initial: Sums = field(default_factory=Sums)
+    carried: Any = None  # the engine's own
+
+
+class Engine(Protocol):
+    costs: Costs
+    weights: list[Tensor]
+    structure: Structure  # of the outputs
+    free_tokens: int  # so many can be advanced over at once, in memory that does not count
+
+    def begin(self, state: list[Tensor]) -> Checkpoint: ...
+
+    def advance(self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor] | None) -> Checkpoint:
+        """Forward gives `outputs`, which is at first an empty list, to be filled with whole sequences."""
+
+    def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None: ...
+
+    def again(self, given: Given, start: Checkpoint) -> list[Tensor]:
+        """The outputs and the final state, with an ordinary graph from the given tensors."""
+
+    def differentiable(self, results: list[Tensor]) -> list[bool]: ...

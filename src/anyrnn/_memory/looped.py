@@ -1,0 +1,141 @@
+"""Segments in the reference loop. Forward runs the cell itself, and backward a twin that is set back in time."""
+
+import contextlib
+import math
+
+import torch
+from torch import Tensor, nn
+
+from anyrnn._capture.environment import isolated
+from anyrnn._cell.call import Form, Operands, Stepped, graph_of
+from anyrnn._cell.probe import first_step, first_tokens, try_out
+from anyrnn._cell.twin import Twin, require_repeated
+from anyrnn._cell.watch import Watch
+from anyrnn._layout import Layout
+from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
+from anyrnn._memory.segments import Costs, Segment
+from anyrnn._reference import run_reference
+from anyrnn._tree import LEAF
+
+# A node of autograd's graph, with the tensors' headers that it keeps.
+NODE_BYTES = 1200
+# The loop's own nodes in a step, for each tensor of the inputs, the state and the outputs.
+LOOP_NODES = 4
+# Tensors that are kept lie between others that were freed, and the allocator cannot use all those gaps.
+WASTE = 2
+
+
+class LoopEngine:
+    free_tokens = 0
+
+    def __init__(self, cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> None:
+        self._cell, self._form = cell, form
+        self._twin = Twin(cell, copy_weights=False)
+        self.weights, self.structure = self._twin.sources, LEAF
+        token_bytes, step_bytes = _tape_costs(cell, form, operands, layout)
+        state_bytes = sum(leaf.nbytes + TENSOR_BYTES for leaf in operands.state)
+        self.costs = Costs(token_bytes, step_bytes, state_bytes + self._twin.moment_bytes())
+        self._final: list[Tensor] = []
+        self._first: tuple[Segment, Checkpoint] | None = None
+
+    def begin(self, state: list[Tensor]) -> Checkpoint:
+        return Checkpoint(state, self._twin.moment(self._cell))
+
+    def _run(self, cell: nn.Module, segment: Segment, operands: Operands) -> Stepped:
+        return run_reference(cell, self._form, operands, segment.alone())
+
+    def advance(self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor] | None) -> Checkpoint:
+        operands = Operands(segment.take(given.operands.inputs), start.state, given.operands.initial)
+        if outputs is None:
+            with self._twin.at(start.moment) as cell:
+                return Checkpoint(self._run(cell, segment, operands).state, self._twin.moment(cell))
+        self._first = self._first or (segment, start)
+        pieces, self.structure, state = self._run(self._cell, segment, operands)
+        if not outputs:
+            outputs += [given.layout.new_sequence(leaf.shape[2:], leaf.dtype, leaf.device) for leaf in pieces]
+        for sequence, piece in zip(outputs, pieces):
+            segment.put(sequence, piece)
+        self._final = state
+        return self.begin(state)
+
+    def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None:
+        def rerun(cell: nn.Module, segment: Segment, start: Checkpoint) -> tuple[Operands, Stepped]:
+            operands = Operands(
+                [_apart(leaf, whole.requires_grad) for leaf, whole in zip(segment.take(inputs), inputs)],
+                [_apart(leaf, True) for leaf in start.state],
+                [_apart(leaf, leaf.requires_grad) for leaf in given.operands.initial],
+            )
+            return operands, self._run(cell, segment, operands)
+
+        inputs, first = given.operands.inputs, self._first
+        assert first is not None
+        self._twin.rehearse(first[1].moment, lambda cell: rerun(cell, *first))
+        with self._twin.at(start.moment, grad=True) as cell:
+            operands, stepped = rerun(cell, segment, start)
+        require_repeated(stepped.state, flow.carried or self._final, type(self._cell).__name__)
+        upstream = [None if grad is None else segment.take([grad])[0] for grad in flow.outputs] + flow.state
+        own = operands.inputs + operands.state + operands.initial
+        weight_grads, grads = self._twin.gradients(stepped.outputs + stepped.state, upstream, own)
+        for position, grad in enumerate(weight_grads):
+            flow.weights.add(position, grad)
+        for position, grad in enumerate(grads[: len(inputs)]):
+            if grad is not None and position >= len(given.operands.sequences):
+                flow.constants.add(position, grad.sum(0))
+            elif grad is not None:
+                if position not in flow.inputs:
+                    flow.inputs[position] = given.layout.new_sequence(grad.shape[2:], grad.dtype, grad.device).zero_()
+                segment.put(flow.inputs[position], grad)
+        flow.state, flow.carried = grads[len(inputs) :][: len(start.state)], start.state
+        for position, grad in enumerate(grads[len(inputs) + len(start.state) :]):
+            flow.initial.add(position, grad)
+
+    def again(self, given: Given, start: Checkpoint) -> list[Tensor]:
+        with self._twin.at(start.moment, grad=True, weights=given.weights) as cell:
+            stepped = run_reference(cell, self._form, given.operands, given.layout)
+        return stepped.outputs + stepped.state
+
+    def differentiable(self, results: list[Tensor]) -> list[bool]:
+        return [leaf.is_floating_point() or leaf.is_complex() for leaf in results]
+
+
+def _apart(leaf: Tensor, needs_grad: bool) -> Tensor:
+    return leaf.detach().requires_grad_(needs_grad and (leaf.is_floating_point() or leaf.is_complex()))
+
+
+def _tape_costs(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> tuple[int, int]:
+    """For each token and for each step, from what autograd saves in a trial of one step."""
+    inputs, state = ([_apart(leaf, True) for leaf in leaves] for leaves in first_tokens(operands, layout))
+    rows = len(state[0])
+
+    def measure(replica: nn.Module) -> tuple[int, int]:
+        saved: dict[int, Tensor] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            with contextlib.suppress(RuntimeError):  # it has no memory of its own
+                saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+            return tensor.detach()
+
+        held = Watch(replica).tensors.values()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            stepped = first_step(replica, form, inputs, state)
+        for tensor in (*held, *replica.parameters()):
+            with contextlib.suppress(RuntimeError):
+                saved.pop(tensor.untyped_storage().data_ptr(), None)
+        results = stepped.outputs + stepped.state
+        sizes = [
+            (
+                tensor.untyped_storage().nbytes(),
+                tensor.untyped_storage().nbytes() % rows == 0 and rows in tensor.shape[:2],
+            )
+            for tensor in saved.values()
+        ]
+        # Each input has a gradient for each step and then their stack; each output is kept, padded and stacked.
+        by_row = sum(size for size, per_row in sizes if per_row) + sum(
+            leaf.nbytes for leaf in 2 * inputs + 3 * stepped.outputs
+        )
+        nodes = len(graph_of(results)) + LOOP_NODES * len(inputs + results)
+        by_step = sum(size for size, per_row in sizes if not per_row)
+        return math.ceil(WASTE * by_row / rows), WASTE * by_step + nodes * NODE_BYTES
+
+    with isolated(True):
+        return try_out(cell, measure)

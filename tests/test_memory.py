@@ -1,0 +1,279 @@
+"""`memory=`: the schedule, and that nothing but memory and time depends on the budget."""
+
+import copy
+import functools
+import itertools
+import random
+import re
+
+import pytest
+import torch
+from cells import Elman, LayerNormLSTM, Nested, sequence
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import BACKENDS, assert_close, compare, python, random_flags, scan, tensors
+from test_stateful_meaning import Program, WithContext
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import anyrnn
+from anyrnn._memory import schedule
+from anyrnn._memory.budget import read_memory
+from anyrnn._memory.schedule import Advance, choose_plan, least_budget, moves
+from anyrnn._state import reveal
+
+pytestmark = pytest.mark.filterwarnings("ignore:anyrnn's history trains the cell only", "ignore:anyrnn runs")
+
+
+@functools.cache
+def fewest_advances(leaves, spare):
+    """By trying every place for the next state. It cannot be done without room for one."""
+    if leaves == 1 or not spare:
+        return 0 if leaves == 1 else float("inf")
+    return min(k + fewest_advances(leaves - k, spare - 1) + fewest_advances(k, spare) for k in range(1, leaves))
+
+
+def play(leaves, states):
+    """How often each leaf is passed over."""
+    kept, passes, order = [0], [0] * leaves, []
+    for move in moves(leaves, states):
+        if isinstance(move, Advance):
+            assert kept[-1] == move.start < move.end
+            kept.append(move.end)
+            passes[move.start : move.end] = [count + 1 for count in passes[move.start : move.end]]
+        else:
+            order.append(kept.pop())
+            assert order[-1] == move.leaf
+        assert len(kept) <= states
+    assert order == list(reversed(range(leaves)))
+    return passes
+
+
+def test_the_schedule_recomputes_as_little_as_possible():
+    for leaves, states in itertools.product(range(1, 60), range(2, 9)):
+        assert sum(play(leaves, states)) == fewest_advances(leaves, states - 1)
+
+
+@settings(max_examples=200)
+@given(steps=st.integers(1, 3000), step=st.integers(1, 10**7), state=st.integers(1, 10**7), more=st.floats(1, 300))
+def test_a_plan_fits_its_budget_and_has_one_level_where_that_fits(steps, step, state, more):
+    least = least_budget(steps, step, state)
+    assert choose_plan(steps, step, state, least - 1) is None
+    for budget in (least, int(least * more)):
+        leaf, states = choose_plan(steps, step, state, budget)
+        assert leaf * step + (states - 1) * state <= budget
+        one_level = any(size * step + (-(-steps // size) - 1) * state <= budget for size in range(1, steps + 1))
+        assert max(play(-(-steps // leaf), states)) <= (1 if one_level else schedule.MAX_PASSES)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("200MB", 2 * 10**8), ("1.5 GiB", 3 << 29), ("64k", 64_000), ("12", 12), (2e6, 2 * 10**6)]
+)
+def test_sizes(text, size):
+    assert read_memory(text) == size
+
+
+@pytest.mark.parametrize("memory", ["much", "-5MB", "5 MBit", "", -1, float("nan"), True, [5]])
+def test_bad_sizes(memory):
+    with pytest.raises((TypeError, ValueError), match="memory must be a number of bytes"):
+        anyrnn.scan(nn.GRUCell(3, 5), torch.ones(2, 2, 3), memory=memory)
+
+
+def least_for(run):
+    with pytest.raises(ValueError, match="memory must be at least") as refusal:
+        run(memory=0)
+    return int(re.search(r"least (\d+) bytes", str(refusal.value))[1])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_least_budget_works_and_less_is_refused(backend):
+    run = functools.partial(compare, nn.LSTMCell(3, 19), torch.randn(40, 3, 3), backend=backend)
+    run(memory=(least := least_for(run)))
+    with pytest.raises(ValueError, match=f"at least {least} bytes.*but is {least - 1}"):
+        run(memory=least - 1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("cell_type", [Nested, WithContext])
+@settings(max_examples=8)
+@given(reverse=st.booleans(), batch_first=st.booleans(), more=st.floats(1, 5), seed=st.integers(0, 1 << 16))
+def test_against_the_float64_loop(cell_type, backend, reverse, batch_first, more, seed):
+    torch.manual_seed(seed)
+    cell, options = (
+        cell_type(3, 5),
+        {name: flags for name, flags in random_flags(17, 4).items() if torch.rand(()) < 0.8},
+    )
+    options |= {"context": torch.randn(4, 2)} if cell_type is WithContext else {}
+    state = torch.randn(4, 5) if cell_type is WithContext else None
+    x = sequence(cell, 17, 4, 3)
+    options |= {"backend": backend, "reverse": reverse, "batch_first": batch_first}
+    run = functools.partial(compare, cell, x, state, **options)
+    run(memory=int(more * least_for(run)))
+
+
+@pytest.mark.parametrize(("backend", "memory"), [("fused", 9000), ("staged", 300_000), ("reference", 600_000)])
+@pytest.mark.parametrize("cell_type", [Nested, WithContext])
+@pytest.mark.parametrize("history", [0, 3])
+def test_stateful(cell_type, backend, memory, history, monkeypatch):
+    monkeypatch.setattr(reveal, "PIECE_BYTES", 1000)
+    program = Program(cell_type(3, 5), history, backend, False, int, seed=history, memory=memory)
+    for _ in range(12):
+        program.round()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_skewed_events_and_a_long_history(backend):
+    cell, keys = LayerNormLSTM(3, 5), torch.randint(1, 9, (90,)) * (torch.rand(90) < 0.5)
+    x, starts, upstream = torch.randn(2, 90, 3, requires_grad=True), torch.rand(90) < 0.05, torch.randn(90, 5)
+
+    def run(memory):
+        rnn = anyrnn.Stateful(cell, history=None, memory=memory)
+        rnn._calls.policy.backend = backend
+        y = [rnn.step(events, keys=keys, starts=starts.roll(n)) for n, events in enumerate(x)][-1]
+        return [y, *rnn.state(), *torch.autograd.grad(y, [x, *cell.parameters()], upstream)]
+
+    list(map(assert_close, run(int(1.3 * least_for(run))), run(None)))
+
+
+def assert_same_as_unbounded(make, more=1.5, seed=torch.manual_seed, prepare=lambda cell: None):
+    """Results, gradients, what the cell holds afterwards, and the next random number."""
+    x, flags = torch.randn(25, 4, 3, requires_grad=True), {"starts": torch.rand(25, 4) < 0.1}
+    model = make()
+
+    def run(memory):
+        cell = copy.deepcopy(model)
+        seed(1)
+        y, h = anyrnn.scan(cell, x, memory=memory, **flags)
+        prepare(cell)
+        between = torch.rand(3)
+        grads = torch.autograd.grad(y.square().sum() + h.sum(), [x, *cell.parameters()], retain_graph=True)
+        again = torch.autograd.grad(y.square().sum() + h.sum(), [x, *cell.parameters()])
+        return [y, h, *grads, *again, *cell.buffers(), between, torch.rand(3)]
+
+    for ours, theirs in zip(run(int(more * least_for(run))), run(None), strict=True):
+        assert_close(ours, theirs, floor=1)
+
+
+@pytest.mark.parametrize("more", [1, 4])
+@pytest.mark.parametrize(
+    "shape", [nn.Dropout(0.4), nn.BatchNorm1d(5), nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))]
+)
+def test_cells_that_draw_or_change(shape, more):
+    assert_same_as_unbounded(lambda: Elman(shape=shape), more, prepare=nn.Module.eval)
+
+
+def test_a_cell_with_a_counter_its_own_generator_and_a_mask_drawn_once():
+    class Moody(Elman):
+        def __init__(self):
+            super().__init__()
+            self.steps, self.generator = 0, torch.Generator().manual_seed(3)
+
+        def forward(self, x, h):
+            self.steps += 1
+            if not hasattr(self, "mask"):
+                self.mask = torch.rand(5)
+            self.last = super().forward(x, h) * self.mask  # with a graph, but never read again
+            return self.last * random.random() + torch.rand(5, generator=self.generator) / self.steps
+
+    assert_same_as_unbounded(Moody, seed=lambda seed: (torch.manual_seed(seed), random.seed(seed)))
+
+
+def test_under_autocast():
+    cell, x = nn.RNNCell(3, 5), torch.randn(30, 2, 3)
+
+    def run(memory):
+        with torch.autocast("cpu", cache_enabled=False):
+            y, _ = anyrnn.scan(cell, x, memory=memory)
+        return [y, *torch.autograd.grad(y.sum(), cell.parameters())]
+
+    list(map(assert_close, run(2 * least_for(run)), run(None)))
+
+
+STEPS_TAKEN = []
+HIDDEN_GAIN = torch.ones(5, requires_grad=True)
+
+
+class Wandering(Elman):
+    def forward(self, x, h):
+        STEPS_TAKEN.append(None)
+        return super().forward(x, h) + 0.01 * len(STEPS_TAKEN)
+
+
+class Caching(Elman):
+    weight = None
+
+    def forward(self, x, h):
+        self.weight = self.from_h.weight.sigmoid() if self.weight is None else self.weight
+        return torch.tanh(self.from_x(x) + h @ self.weight)
+
+
+def hooked():
+    cell = Elman()
+    cell.register_forward_hook(lambda *args: args[2] * HIDDEN_GAIN)
+    return cell
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (Wandering, "gave another result"),
+        (Caching, "graph in its attribute weight"),
+        (hooked, "gradient would be lost"),
+    ],
+)
+def test_what_cannot_be_recomputed_is_an_error_and_no_wrong_gradient(make, message):
+    run = functools.partial(anyrnn.scan, make(), torch.randn(30, 2, 3), backend="reference")
+    y, _ = run(memory=2 * least_for(run))
+    with pytest.raises(RuntimeError, match=message):
+        y.sum().backward()
+
+
+def test_one_level_runs_each_step_twice():
+    cell, x, counted = nn.GRUCell(3, 5), torch.randn(100, 7, 3), itertools.count()
+    cell.register_forward_hook(lambda *_: next(counted) * 0 or None)
+    run = functools.partial(anyrnn.scan, cell, x, torch.zeros(7, 5))
+    y, _ = run(memory=10 * least_for(run))
+    y.sum().backward()
+    assert next(counted) == 200
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_unused_results_second_derivatives_and_checkpoint(backend):
+    cell, x = Nested(3, 5), sequence(Nested(3, 5), 20, 2, 3)
+    x["signal"].requires_grad_()
+
+    def run(memory):
+        y, state = scan(cell, x, backend=backend, memory=memory)
+        assert not y["positive"].requires_grad
+        grads = torch.autograd.grad(state["memory"].h.sum(), cell.parameters(), allow_unused=True, retain_graph=True)
+        (slope,) = torch.autograd.grad(y["read"].sum(), x["signal"], create_graph=True)
+        second = torch.autograd.grad(slope.square().sum(), cell.mix.weight)
+        y, _ = checkpoint(scan, cell, x, backend=backend, memory=memory, use_reentrant=False)
+        return [*grads, *second, *torch.autograd.grad(y["read"].sum(), cell.parameters())]
+
+    for ours, theirs in zip(run(2 * least_for(run)), run(None), strict=True):
+        assert (ours is None) == (theirs is None)
+        assert_close(ours, theirs)
+
+
+def test_kernels_give_the_same_bits_and_notice_changed_input():
+    cell, x, flags = LayerNormLSTM(7, 67), torch.randn(300, 9, 7), random_flags(300, 9)
+    found = anyrnn.scan(cell, x, memory="300kB", **flags)
+    assert all(map(torch.equal, tensors(found), tensors(anyrnn.scan(cell, x, **flags))))
+    x.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        found[0].sum().backward()
+
+
+def test_without_grad_there_is_nothing_to_bound():
+    with torch.no_grad():
+        assert anyrnn.scan(nn.GRUCell(3, 5), torch.ones(9, 2, 3), memory=0)[0].shape == (9, 2, 5)
+
+
+@pytest.mark.parametrize(("backend", "steps"), [("fused", 20_000), ("reference", 2000)])
+def test_resident_memory_stays_within_the_budget(backend, steps):
+    printed = python(f"""
+        import bounded
+        print(bounded.peak_bytes("{backend}", ({steps}, 32, 4, 64), 10_000_000))
+    """)
+    assert int(printed) < 10e6 + 20e6
