@@ -1,9 +1,10 @@
-"""The examples and the benchmarks of state, on tiny made-up input."""
+"""The examples and the benchmarks of state and keys, on tiny made-up input."""
 
 import re
 import wave
 
 import cartpole
+import earthquakes
 import flights
 import keyed
 import numpy as np
@@ -59,3 +60,14 @@ def test_the_benchmarks_agree_with_their_peers(capsys):
     streaming.main(["--widths", "19", "--stored", "300", "--active", "50", "--seconds", "0"])
     printed = capsys.readouterr().out
     assert (printed.count("packed nn.LSTM"), printed.count("H=19")) == (3, 2)
+
+
+def test_earthquakes(capsys, tmp_path):
+    rng = np.random.default_rng(0)
+    for year in range(1990, 1994):
+        times = pd.date_range(f"{year}-01-01", f"{year}-12-31", 60).strftime("%Y-%m-%dT%H:%M:%S.000Z")
+        places = {"latitude": rng.uniform(34, 37, 60), "longitude": rng.uniform(-122, -121, 60), "depth": -1}
+        pd.DataFrame({"time": times, **places, "mag": 2}).to_csv(tmp_path / f"{year}.csv.gz")
+    earthquakes.main([str(tmp_path), "--epochs", "2", "--picture", str(tmp_path / "volume.png")])
+    assert len(re.findall(r"  \d\.\d{4}\n", capsys.readouterr().out)) == 3
+    assert (tmp_path / "volume.png").read_bytes().startswith(b"\x89PNG")

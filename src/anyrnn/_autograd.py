@@ -28,12 +28,11 @@ class _Call:
         state = inputs + len(self.capture.signature.state)
         return tensors[:weights], Operands(tensors[weights:inputs], tensors[inputs:state], tensors[state:])
 
-    def forward(self, tensors: Any) -> tuple[list[Tensor], list[Tensor], Tape]:
+    def forward(self, tensors: Any, tape: Tape | None) -> tuple[list[Tensor], list[Tensor]]:
         weights, operands = self.split(tensors)
         by_position = dict(zip(self.capture.weights_read, weights))
         outputs = [self.layout.new_sequence(*slot) for slot in self.capture.output_slots]
-        keep = self.capture.signature.differentiable
-        return outputs, *self.runner.forward(self.layout, by_position, operands, outputs, keep)
+        return outputs, self.runner.forward(self.layout, by_position, operands, outputs, tape)
 
 
 def run_compiled(
@@ -46,14 +45,14 @@ def run_compiled(
         results = list(_Scan.apply(call, *tensors))  # type: ignore[no-untyped-call]
         outputs, final = results[: len(capture.output_slots)], results[len(capture.output_slots) :]
     else:
-        outputs, final, _ = call.forward(tensors)
+        outputs, final = call.forward(tensors, None)
     return Stepped(outputs, capture.output_structure, final)
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, final, tape = call.forward(tensors)
+        outputs, final = call.forward(tensors, tape := Tape())
         ctx.call, ctx.plan, ctx.count = call, tape.plan, len(tensors)
         ctx.save_for_backward(
             *[tensor.clone() if tensor.is_inference() else tensor for tensor in tensors], *tape.tensors

@@ -1,6 +1,6 @@
 """What a backend offers. All tensors here are outside autograd."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -14,8 +14,9 @@ from anyrnn._layout import Layout
 class Tape:
     """What forward leaves for backward. The tensors pass through autograd's saving, and so through its hooks."""
 
-    tensors: list[Tensor]
-    plan: Any
+    tensors: list[Tensor] = field(default_factory=list)
+    plan: Any = None
+    room: Tensor | None = None  # the memory that the tensors lie in
 
 
 @dataclass(slots=True)
@@ -42,9 +43,12 @@ class Runner(Protocol):
         """The bytes that forward and backward need for each token, and for each step."""
 
     def forward(
-        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], keep: bool
-    ) -> tuple[list[Tensor], Tape]:
-        """Gives the final state. `outputs` are from `new_sequence`, or an empty list if they are not wanted."""
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
+    ) -> list[Tensor]:
+        """Gives the final state. `outputs` are from `new_sequence`, or an empty list if they are not wanted.
+
+        `tape` is filled in for backward. What it holds from an earlier use may be written over.
+        """
 
     def backward(
         self,

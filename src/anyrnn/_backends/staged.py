@@ -102,8 +102,8 @@ class StagedRunner:
         return self._stages[sweep]
 
     def forward(
-        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], keep: bool
-    ) -> tuple[list[Tensor], Tape]:
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
+    ) -> list[Tensor]:
         sweep = self._program.forward
         stages = self._stages_of(sweep)
         packing = Packing(layout, self._block_tokens, self._device)
@@ -113,7 +113,8 @@ class StagedRunner:
         fresh = [_rows(leaf[packing.order], node) for leaf, node in zip(operands.initial, nodes)] or [
             torch.zeros_like(c.active) for c in carry
         ]
-        tape = []
+        if tape is not None:
+            tape.tensors, tape.plan = [], packing
         for block in packing.blocks:
             values = {**shared, **_gather(sweep, {"inputs": operands.inputs}, block)}
             for step, size, boundary in stages.steps(shared, block, values):
@@ -123,12 +124,12 @@ class StagedRunner:
                 for position, (_, leaving) in sweep.carry.items():
                     carry[position].active = step[leaving]
             _scatter(sweep, values, dict(enumerate(outputs)), block)
-            tape += [values[node] for node in sweep.tape if keep]
-        final = [
+            if tape is not None:
+                tape.tensors += [values[node] for node in sweep.tape]
+        return [
             _where(packing.end.start, new, old.first(layout.rows))[packing.restore].reshape(leaf.shape)
             for new, old, leaf in zip(fresh, carry, operands.state)
         ]
-        return final, Tape(tape, packing)
 
     def backward(
         self,

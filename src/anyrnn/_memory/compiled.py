@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn._autograd import with_flags
-from anyrnn._backends.runner import Runner, Upstream
+from anyrnn._backends.runner import Runner, Tape, Upstream
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
@@ -36,15 +36,15 @@ class CompiledEngine:
         if outputs == []:
             outputs += [given.layout.new_sequence(*slot) for slot in self._capture.output_slots]
         weights, operands = self._operands(given, segment, start)
-        return Checkpoint(self._runner.forward(segment.layout, weights, operands, segment.of(outputs or []), False)[0])
+        return Checkpoint(self._runner.forward(segment.layout, weights, operands, segment.of(outputs or []), None))
 
     def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None:
         if flow.carried is None:
-            flow.carried = self._capture.program.backward([grad is not None for grad in flow.outputs + flow.state])
-            flow.state = with_flags(flow.state, flow.carried)
-        sweep, layout = flow.carried, segment.layout
+            sweep = self._capture.program.backward([grad is not None for grad in flow.outputs + flow.state])
+            flow.carried, flow.state = (sweep, Tape()), with_flags(flow.state, sweep)
+        (sweep, tape), layout = flow.carried, segment.layout
         weights, operands = self._operands(given, segment, start)
-        _, tape = self._runner.forward(layout, weights, operands, [], True)
+        self._runner.forward(layout, weights, operands, [], tape)
         input_grads = {}
         for position in sweep.outputs:
             slot = self._capture.signature.inputs[position]

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 # With fewer states than this allows, time would grow almost with the square of the length.
 MAX_PASSES = 16
-# A tape of this size is long enough to repay a launch, and its memory is reused rather than mapped afresh.
-GOOD_LEAF_BYTES = 24 << 20
+# A tape of this size repays its launches, and a longer one would only use more of the budget.
+GOOD_LEAF_BYTES = 48 << 20
 
 
 class Plan(NamedTuple):

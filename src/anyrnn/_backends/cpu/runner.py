@@ -71,8 +71,8 @@ class CpuRunner:
         return None
 
     def forward(
-        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], keep: bool
-    ) -> tuple[list[Tensor], Tape]:
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
+    ) -> list[Tensor]:
         sweep = self._program.forward
         kernel = self.kernel(sweep)
         plan = make_plan(layout, min(threads.available(), self._most_workers), self._tokens_per_worker)
@@ -89,9 +89,14 @@ class CpuRunner:
             arguments.integers("events", layout.events)
             arguments.integers("offsets", layout.offsets)
         arguments.update({"no_outputs": not outputs})
-        tape = memory.allocate(kernel.tape_bytes(plan)) if keep else None
-        kernel.launch(arguments, plan, weights, tape)
-        return list(final.values()), Tape([] if tape is None else [tape], plan)
+        if tape is not None:
+            size = kernel.tape_bytes(plan)
+            if tape.room is None or len(tape.room) < size:
+                tape.room, tape.tensors = None, []
+                tape.room = memory.allocate(size)
+            tape.tensors, tape.plan = [tape.room if len(tape.room) == size else tape.room[:size]], plan
+        kernel.launch(arguments, plan, weights, None if tape is None else tape.tensors[0])
+        return list(final.values())
 
     def backward(
         self,
