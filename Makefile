@@ -18,10 +18,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[bench]"
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/speed.py --odd --skip "compiled cell"
 	$(BIN)/python benchmarks/costs.py
 	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png
 	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))
 
 $(VENV)/.installed: pyproject.toml

@@ -133,7 +133,7 @@ def fold_costs(events, chunk):
 
 def folds(events, seconds):
     print("fold: an encoder, an LSTM of width 64 and a read-out, on 9,000 keys")
-    for chunk in (events // 500, events // 50):
+    for chunk in (events // 200, events // 50):
         case = Folding(events, chunk)
         contenders = {"fold": case.folded, "connected()": functools.partial(case.in_memory, False)}
         contenders["one step()"] = functools.partial(case.in_memory, True)

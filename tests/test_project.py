@@ -61,7 +61,9 @@ def test_docstring_examples(name):
     assert attempted > 0 == failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/scan.md", "docs/state.md", "docs/lanes.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("scan", "state", "lanes", "memory", "fold"))]
+)
 def test_examples_in_the_docs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -217,3 +217,13 @@ def test_widths_just_over_whole_vectors(lanes, hidden, monkeypatch, fresh):
     code = anyrnn.explain(cell, x).code
     assert all(f"{routine}_{hidden % lanes}" in code for routine in (fringe.PRODUCT, fringe.ADD_OUTER))
     compare(cell, x, **random_flags(5, 7))
+
+
+def test_a_tapes_memory_is_reused_only_once_nothing_holds_it():
+    first = memory.allocate(5 << 20)
+    address, view = first.data_ptr(), first[64:]
+    del first
+    second = memory.allocate(5 << 20)
+    assert second.data_ptr() != address
+    del view
+    assert memory.allocate(5 << 20).data_ptr() == address
