@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import signal
+import types
 
 import pytest
 import torch
@@ -132,6 +133,55 @@ def test_second_derivatives_and_functions_as_parts():
         (slope,) = torch.autograd.grad(state.square().sum() + total, gain, create_graph=True)
         found.append([slope, *torch.autograd.grad(slope.square().sum(), [gain, *cell.parameters()])])
     list(map(assert_close, *found))
+
+
+HEAD = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+SETTINGS = types.SimpleNamespace(scale=1e-5, seen=0)
+
+
+def global_loss(y, chunk):
+    SETTINGS.seen += len(y)
+    return y.sum() + SETTINGS.scale * HEAD(y).square().sum()
+
+
+def test_globals_count_as_they_were_and_are_touched_once(monkeypatch):
+    cell, chunks, found = nn.GRUCell(4, 5), stream([9, 14]), []
+    hook = HEAD[0].weight.register_hook(lambda grad: grad / 2)
+    found.append(torch.autograd.grad(connected(cell, chunks, nn.Identity(), global_loss)[1], HEAD[0].weight)[0])
+    result = anyrnn.fold(cell, chunks, loss=global_loss)
+    monkeypatch.setattr(SETTINGS, "scale", 2e-5)
+    HEAD[2].weight.data.mul_(3)
+    before = copy.deepcopy((SETTINGS, HEAD.state_dict()))
+    found.append(torch.autograd.grad(result.loss, HEAD[0].weight)[0])
+    hook.remove()
+    assert_close(*found, floor=0)
+    assert before[0] == SETTINGS
+    assert all(map(torch.equal, before[1].values(), HEAD.state_dict().values()))
+
+
+def test_a_large_buffer_that_changes_without_a_trace():
+    class Drifting(nn.Linear):
+        def forward(self, x):
+            self.drift.data.add_(0.1)
+            return super().forward(x) + self.drift[:4]
+
+    encode, cell, chunks = Drifting(4, 4), nn.GRUCell(4, 5), stream([9, 14, 5])
+    encode.register_buffer("drift", torch.zeros(100_000))
+    expected = connected(cell, chunks, copy.deepcopy(encode), lambda y, _: y.sum())[0]
+    states = anyrnn.fold(cell, chunks, encode=encode).state, expected
+    assert_close(*[torch.autograd.grad(state.sum(), cell.weight_ih)[0] for state in states])
+
+
+def test_cached_parametrisations_and_lazy_modules_are_refused():
+    cell, encode = nn.GRUCell(4, 5), nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    result = anyrnn.fold(cell, stream([5]), encode=encode)
+    with nn.utils.parametrize.cached():
+        assert encode.weight.requires_grad
+        assert all(grad.any() for grad in torch.autograd.grad(result.output.sum(), encode.parameters()))
+        with pytest.raises(ValueError, match=r"parametrize\.cached"):
+            anyrnn.fold(cell, stream([5]), encode=encode)
+    with pytest.raises(ValueError, match="run it once first"):
+        anyrnn.fold(cell, stream([5]), encode=nn.LazyLinear(4))
 
 
 def test_retain_graph_and_a_second_backward(tmp_path):

@@ -207,6 +207,18 @@ class Caching(Elman):
         return torch.tanh(self.from_x(x) + h @ self.weight)
 
 
+class Tallying(Elman):
+    """Only its output depends on what it changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.tally = {"steps": 0}
+
+    def forward(self, x, h):
+        self.tally["steps"] += 1
+        return (h := super().forward(x, h)) * self.tally["steps"], h
+
+
 def hooked():
     cell = Elman()
     cell.register_forward_hook(lambda *args: args[2] * HIDDEN_GAIN)
@@ -217,6 +229,7 @@ def hooked():
     ("make", "message"),
     [
         (Wandering, "gave another result"),
+        (Tallying, "gave another result"),
         (Caching, "graph in its attribute weight"),
         (hooked, "gradient would be lost"),
     ],
@@ -226,6 +239,19 @@ def test_what_cannot_be_recomputed_is_an_error_and_no_wrong_gradient(make, messa
     y, _ = run(memory=2 * least_for(run))
     with pytest.raises(RuntimeError, match=message):
         y.sum().backward()
+
+
+def test_a_loss_that_is_stored_on_the_cell_gets_a_warning():
+    class Penalised(Elman):
+        def forward(self, x, h):
+            self.penalties.append(h.square().mean())
+            return super().forward(x, h)
+
+    cell = Penalised()
+    cell.penalties = []
+    run = functools.partial(anyrnn.scan, cell, torch.randn(30, 2, 3), backend="reference")
+    with pytest.warns(UserWarning, match=r"stores in penalties\[\d+\] has no gradient"):
+        run(memory=3 * least_for(run))
 
 
 def test_one_level_runs_each_step_twice():

@@ -37,7 +37,7 @@ def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
     run = Trial(replicate(cell, swap_and_note), set(swapped))
     copies = set(map(id, swapped.values()))
     watch = Watch(run.cell)
-    contents = [_contents(value, keys) for _, value, keys in watch.mutables]
+    contents = [contents_of(value, keys) for _, value, keys in watch.mutables]
     draws = [get_draws(generator) for generator in watch.generators]
     outside = [
         (name, tensor, tensor._version, tensor.detach().clone())
@@ -50,10 +50,7 @@ def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
             yield run
     finally:
         for (name, value, keys), before in zip(watch.mutables, contents):
-            after = _contents(value, keys)
-            changed = [key for key in {**before, **after} if not _same(before, after, key)]
-            if changed:
-                _restore(value, before, changed)
+            if changed := put_back(value, keys, before):
                 part = changed[0] if isinstance(value, (dict, type)) else ""
                 run.effect = f"it writes to {'.'.join(filter(None, [name, str(part)]))} as it runs"
         for name, tensor, version, values in outside:
@@ -66,7 +63,15 @@ def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
                 run.effect = run.effect if isinstance(generator, torch.Generator) else DRAWS_IN_PYTHON
 
 
-def _contents(value: Any, keys: tuple[str, ...] | None) -> dict[Any, Any]:
+def put_back(value: Any, keys: tuple[str, ...] | None, before: dict[Any, Any]) -> list[Any]:
+    """Gives the keys that had changed."""
+    after = contents_of(value, keys)
+    if changed := [key for key in {**before, **after} if not _same(before, after, key)]:
+        _restore(value, before, changed)
+    return changed
+
+
+def contents_of(value: Any, keys: tuple[str, ...] | None) -> dict[Any, Any]:
     if isinstance(value, types.CellType):
         return {0: value.cell_contents}
     if isinstance(value, np.ndarray):

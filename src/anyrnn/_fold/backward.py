@@ -10,7 +10,8 @@ from torch import Tensor
 
 from anyrnn._capture.environment import is_transformed, keeps_graph
 from anyrnn._cell.call import gradients
-from anyrnn._cell.twin import Twin, require_repeated
+from anyrnn._cell.repeated import digest, require_repeated
+from anyrnn._cell.twin import Twin
 from anyrnn._dispatch import run_quietly
 from anyrnn._fold.chunks import Outcome, Record, advance, encoded
 from anyrnn._fold.spool import Spool
@@ -33,21 +34,22 @@ class Replay:
 
     def gradients(self, upstream: list[Tensor | None], keys: int) -> list[Tensor | None]:
         """Of the twin's sources."""
-        self._rehearse()
         output_grads, state_grads, loss_grad = self._split(upstream)
         # By slot. They are written to, and None stays None for as long as nothing flows there.
         carried = [grad if grad is None else grad.clone(memory_format=torch.contiguous_format) for grad in state_grads]
         met, sums = np.zeros(keys, dtype=np.bool_), Sums()
-        for (slots, summary), record in _pairs(self.spool.backwards()):
+        for (slots, sample, total), record in _pairs(self.spool.backwards()):
             stored = [leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex()) for leaf in record.stored]
-            with self.twin.at(record.moment, grad=True) as model:
-                outcome = self._again(model, record)
-            require_repeated(outcome.summary(), summary, "the cell, encode or loss")
             earlier, met[slots] = np.flatnonzero(met[slots]), True
             given = [_last_only(grad, slots, earlier) for grad in output_grads]
             given += [None if grad is None else take([grad], slots)[0] for grad in carried]
-            results = outcome.last.outputs + outcome.last.state + ([] if outcome.loss is None else [outcome.loss])
-            weight_grads, stored_grads = self.twin.gradients(results, [*given, loss_grad], stored)
+            with self.twin.at(record.moment, grad=True) as model:
+                outcome = self._again(model, record)
+                require_repeated(
+                    outcome.sample(), sample, (digest(outcome.last.outputs), total), "the cell, encode or loss"
+                )
+                results = outcome.last.outputs + outcome.last.state + ([] if outcome.loss is None else [outcome.loss])
+                weight_grads, stored_grads = self.twin.gradients(results, [*given, loss_grad], stored)
             for position, grad in enumerate(weight_grads):
                 sums.add(position, grad)
             known = torch.from_numpy(record.found[record.found >= 0])
@@ -58,9 +60,12 @@ class Replay:
                     table[known] = 0 if grad is None else grad
         return list(map(sums.get, range(len(self.twin.sources))))
 
-    def _rehearse(self) -> None:
-        if self.twin.needs_rehearsal and (first := next(self.spool.forwards(), None)):
-            self.twin.rehearse(first.moment, lambda model: self._again(model, first))
+    def run_first(self) -> Any:
+        """Gives the copy of the model that it ran."""
+        record = next(self.spool.forwards())
+        with self.twin.at(record.moment, grad=True) as model:
+            self._again(model, record)
+        return model
 
     def _split(self, upstream: list[Any]) -> tuple[list[Any], list[Any], Any]:
         end = self._outputs + len(self._like.slots)
@@ -69,7 +74,7 @@ class Replay:
     def with_graph(self, weights: list[Tensor], like: list[Tensor]) -> list[Tensor]:
         """The results once more, with an ordinary graph of the whole stream."""
         outputs, state, loss = self._split([torch.zeros_like(leaf) for leaf in like])
-        for record, (slots, _) in _pairs(self.spool.forwards()):
+        for record, (slots, *_) in _pairs(self.spool.forwards()):
             with self.twin.at(record.moment, grad=True, weights=weights) as model:
                 outcome = self._again(model, record._replace(stored=take(state, record.found[record.found >= 0])))
             index = torch.from_numpy(slots)

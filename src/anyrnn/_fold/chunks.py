@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     last: Stepped  # each row's last output, and its state
     loss: Tensor | None
 
-    def summary(self) -> list[Tensor]:
+    def sample(self) -> list[Tensor]:
         """A few rows that a second run must repeat."""
         rows = [leaf[:: max(len(leaf) // 8, 1)] for leaf in self.last.outputs + self.last.state]
         return rows + ([] if self.loss is None else [self.loss])

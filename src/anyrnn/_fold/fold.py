@@ -90,9 +90,11 @@ def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, bac
             if (weight := twin.changed_weight()) is not None:
                 raise RuntimeError(
                     f"a weight, {describe(weight)}, changed while fold was reading the events, so the result has no "
-                    "gradient; step the optimizer after backward"
+                    "gradient; step the optimizer after backward, and use no layer that writes to its weights"
                 )
             replay = Replay(twin, spool, state, count, backend)
+            if forward.table.size:
+                twin.rehearse(replay.run_first)
             results = list(Folded.apply(replay, results, *twin.sources))  # type: ignore[no-untyped-call]
     except BaseException:
         if spool:

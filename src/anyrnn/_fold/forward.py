@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyrnn._cell.repeated import digest
 from anyrnn._cell.samples import Slot
 from anyrnn._cell.twin import Twin
 from anyrnn._dispatch import run
@@ -71,7 +72,7 @@ class Forward:
             wide, self._loss_dtype = outcome.loss.to("cpu", torch.float64), outcome.loss.dtype
             self.loss = wide if self.loss is None else self.loss + wide
         if self._spool and keys.size:
-            self._spool.append((slots, outcome.summary()))
+            self._spool.append((slots, outcome.sample(), digest(outcome.last.outputs)))
 
     def results(self) -> list[Tensor]:
         """The last outputs, the state, and the loss if there is one."""

@@ -91,6 +91,7 @@ class _Bounded(torch.autograd.Function):
                 final = run.advance(given, Advance(move.leaf, move.leaf + 1), kept[-1], outputs).state
                 break
             kept.append(run.advance(given, move, kept[-1], outputs))
+        run.engine.finish(given)
         # Checkpoints are not saved through autograd, which would hold them all until backward has ended.
         ctx.run, ctx.first_moment, ctx.kept = run, kept[0].moment, kept[1:]
         ctx.save_for_backward(*[tensor.clone() if tensor.is_inference() else tensor for tensor in tensors])

@@ -38,6 +38,9 @@ class CompiledEngine:
         weights, operands = self._operands(given, segment, start)
         return Checkpoint(self._runner.forward(segment.layout, weights, operands, segment.of(outputs or []), None))
 
+    def finish(self, given: Given) -> None:
+        """A compiled cell has no effects to look into."""
+
     def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None:
         if flow.carried is None:
             sweep = self._capture.program.backward([grad is not None for grad in flow.outputs + flow.state])

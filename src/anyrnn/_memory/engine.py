@@ -65,6 +65,9 @@ class Engine(Protocol):
     def advance(self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor] | None) -> Checkpoint:
         """Forward gives `outputs`, which is at first an empty list, to be filled with whole sequences."""
 
+    def finish(self, given: Given) -> None:
+        """Forward has ended."""
+
     def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None: ...
 
     def again(self, given: Given, start: Checkpoint) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Segments in the reference loop. Forward runs the cell itself, and backward a twin that is set back in time."""
 
+import array
 import contextlib
 import math
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from anyrnn._capture.environment import isolated
 from anyrnn._cell.call import Form, Operands, Stepped, graph_of
 from anyrnn._cell.probe import first_step, first_tokens, try_out
-from anyrnn._cell.twin import Twin, require_repeated
+from anyrnn._cell.repeated import digest, require_repeated
+from anyrnn._cell.twin import Twin
 from anyrnn._cell.watch import Watch
 from anyrnn._layout import Layout
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
@@ -35,6 +37,7 @@ class LoopEngine:
         token_bytes, step_bytes = _tape_costs(cell, form, operands, layout)
         state_bytes = sum(leaf.nbytes + TENSOR_BYTES for leaf in operands.state)
         self.costs = Costs(token_bytes, step_bytes, state_bytes + self._twin.moment_bytes())
+        self._digests = array.array("d")  # of each leaf's outputs
         self._final: list[Tensor] = []
         self._first: tuple[Segment, Checkpoint] | None = None
 
@@ -56,26 +59,37 @@ class LoopEngine:
         for sequence, piece in zip(outputs, pieces):
             segment.put(sequence, piece)
         self._final = state
+        self._digests.append(digest(pieces))
         return self.begin(state)
 
-    def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None:
-        def rerun(cell: nn.Module, segment: Segment, start: Checkpoint) -> tuple[Operands, Stepped]:
-            operands = Operands(
-                [_apart(leaf, whole.requires_grad) for leaf, whole in zip(segment.take(inputs), inputs)],
-                [_apart(leaf, True) for leaf in start.state],
-                [_apart(leaf, leaf.requires_grad) for leaf in given.operands.initial],
-            )
-            return operands, self._run(cell, segment, operands)
+    def finish(self, given: Given) -> None:
+        def run_first() -> nn.Module:
+            assert self._first is not None
+            with self._twin.at(self._first[1].moment, grad=True) as cell:
+                self._rerun(cell, given, *self._first)
+            return cell
 
-        inputs, first = given.operands.inputs, self._first
-        assert first is not None
-        self._twin.rehearse(first[1].moment, lambda cell: rerun(cell, *first))
-        with self._twin.at(start.moment, grad=True) as cell:
-            operands, stepped = rerun(cell, segment, start)
-        require_repeated(stepped.state, flow.carried or self._final, type(self._cell).__name__)
+        self._twin.rehearse(run_first)
+        self._first = None
+
+    def _rerun(self, cell: nn.Module, given: Given, segment: Segment, start: Checkpoint) -> tuple[Operands, Stepped]:
+        inputs = given.operands.inputs
+        operands = Operands(
+            [_apart(leaf, whole.requires_grad) for leaf, whole in zip(segment.take(inputs), inputs)],
+            [_apart(leaf, True) for leaf in start.state],
+            [_apart(leaf, leaf.requires_grad) for leaf in given.operands.initial],
+        )
+        return operands, self._run(cell, segment, operands)
+
+    def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None:
+        inputs, (end_state, leaf) = given.operands.inputs, flow.carried or (self._final, len(self._digests) - 1)
         upstream = [None if grad is None else segment.take([grad])[0] for grad in flow.outputs] + flow.state
-        own = operands.inputs + operands.state + operands.initial
-        weight_grads, grads = self._twin.gradients(stepped.outputs + stepped.state, upstream, own)
+        with self._twin.at(start.moment, grad=True) as cell:
+            operands, stepped = self._rerun(cell, given, segment, start)
+            digests = digest(stepped.outputs), self._digests[leaf]
+            require_repeated(stepped.state, end_state, digests, type(self._cell).__name__)
+            own = operands.inputs + operands.state + operands.initial
+            weight_grads, grads = self._twin.gradients(stepped.outputs + stepped.state, upstream, own)
         for position, grad in enumerate(weight_grads):
             flow.weights.add(position, grad)
         for position, grad in enumerate(grads[: len(inputs)]):
@@ -85,7 +99,7 @@ class LoopEngine:
                 if position not in flow.inputs:
                     flow.inputs[position] = given.layout.new_sequence(grad.shape[2:], grad.dtype, grad.device).zero_()
                 segment.put(flow.inputs[position], grad)
-        flow.state, flow.carried = grads[len(inputs) :][: len(start.state)], start.state
+        flow.state, flow.carried = grads[len(inputs) :][: len(start.state)], (start.state, leaf - 1)
         for position, grad in enumerate(grads[len(inputs) + len(start.state) :]):
             flow.initial.add(position, grad)
 

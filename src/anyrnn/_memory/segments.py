@@ -11,6 +11,8 @@ from anyrnn._layout import Grid, Layout, Ragged, ranges
 
 # For each row of a segment, in its plan and its layout.
 _PLAN_BYTES = 16
+# Of the events' index, while they are being grouped and sorted.
+_INDEX_COPIES = 4
 
 
 class Costs(NamedTuple):
@@ -63,7 +65,7 @@ class Timeline:
             self._ends = (sizes * (costs.token + _PLAN_BYTES) + costs.step).cumsum()
             self.whole_bytes = int(self._ends[-1])
             self.steps = -(-self.whole_bytes // self.step_bytes)
-            self.held_bytes = self.step_bytes + layout.events.nbytes + self._ends.nbytes
+            self.held_bytes = self.step_bytes + _INDEX_COPIES * layout.events.nbytes + self._ends.nbytes
 
     def segment(self, start: int, end: int) -> Segment:
         layout = self.layout
