@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import anyrnn
 
 SHAPE = (8192, 32, 16, 128)  # T, B, input, hidden
-SHARES = (0.2, 0.05, 0.02, 0.01, 0.005, 0.002)  # of the unbounded memory
-PIECES = (2048, 512, 128, 32)  # steps in each checkpoint of nn.LSTM
+SHARES = (0.2, 0.05, 0.01, 0.005, 0.002)  # of the unbounded memory
+PIECES = (512, 128)  # steps in each checkpoint of nn.LSTM
 
 
 def training_step(how, shape, setting):

@@ -363,3 +363,10 @@ def test_to_dense():
 def test_to_dense_refuses(keys, shape, message):
     with pytest.raises((TypeError, ValueError), match=message):
         anyrnn.to_dense(keys, torch.ones(2, 5), shape)
+
+
+def test_sparse_gradients_add_up():
+    cell, encode = nn.GRUCell(4, 5), nn.Embedding(12, 4, sparse=True)
+    chunks = [chunk | {"x": chunk["keys"].flip(0)} for chunk in stream([9, 14, 5])]
+    states = anyrnn.fold(cell, chunks, encode=encode).state, connected(cell, chunks, encode, lambda y, _: y.sum())[0]
+    assert_close(*[torch.autograd.grad(state.sum(), encode.weight)[0].to_dense() for state in states])

@@ -35,7 +35,7 @@ def _few_rows_on_one_thread(monkeypatch):
     monkeypatch.setattr(stepper.Stepper, "workers", lambda _, rows: 1 if rows < 50 else 2)
 
 
-@pytest.mark.parametrize("rows", [1, 41, 150])
+@pytest.mark.parametrize("rows", [1, 3, 41, 150])
 @pytest.mark.parametrize("cell_type", [LayerNormLSTM, Nested, Sliced, nn.GRU])
 def test_steps_are_the_cells_own(cell_type, rows):
     cell = cell_type(7, 33)
@@ -43,7 +43,7 @@ def test_steps_are_the_cells_own(cell_type, rows):
     rnn, expected = anyrnn.Stateful(anyrnn.freeze(cell)), anyrnn.scan(cell, xs, backend="reference")
     found = [rnn.step(each(lambda leaf, t=t: leaf[t], xs)) for t in range(6)]
     assert rnn._calls._live.stepper
-    assert bool(rnn._calls.shortcut) == (rows < 50 and cell_type is not Nested)
+    assert bool(rnn._calls.shortcut) == (cell_type is not Nested)
     list(map(assert_close, tensors((each(lambda *steps: torch.stack(steps), *found), rnn.state())), tensors(expected)))
 
 

@@ -17,6 +17,7 @@ class Tape:
     tensors: list[Tensor] = field(default_factory=list)
     plan: Any = None
     room: Tensor | None = None  # the memory that the tensors lie in
+    room_bytes: int = 0  # the most that later uses will need
 
 
 @dataclass(slots=True)

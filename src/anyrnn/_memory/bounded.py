@@ -47,6 +47,22 @@ def _reordered(leaves: list[Tensor], order: Any) -> list[Tensor]:
     return leaves if order is None else [leaf[torch.from_numpy(order)] for leaf in leaves]
 
 
+class _Kept:
+    """A stack of checkpoints in one allocation. Scattered among freed tensors, each would pin more than its size."""
+
+    def __init__(self, first: Checkpoint, most: int) -> None:
+        self.stack, self._most = [first], most
+        self._room: list[Tensor] = []
+
+    def push(self, checkpoint: Checkpoint) -> None:
+        self._room = self._room or [leaf.new_empty(self._most - 1, *leaf.shape) for leaf in checkpoint.state]
+        places = [room[len(self.stack) - 1] for room in self._room]
+        state = [
+            place.copy_(leaf) if place.dtype is leaf.dtype else leaf for place, leaf in zip(places, checkpoint.state)
+        ]
+        self.stack.append(checkpoint._replace(state=state))
+
+
 @dataclass
 class _Run:
     engine: Engine
@@ -61,8 +77,15 @@ class _Run:
         inputs = sequences + [leaf.expand(layout.shape[0], *leaf.shape) for leaf in constants]
         return Given(layout, weights, Operands(inputs, state, initial, constants))
 
+    @property
+    def leaves(self) -> int:
+        return -(-self.timeline.steps // self.plan.leaf)
+
     def moves(self) -> Iterator[Advance | Reverse]:
-        return moves(-(-self.timeline.steps // self.plan.leaf), self.plan.states)
+        return moves(self.leaves, self.plan.states)
+
+    def keeping(self, first: Checkpoint) -> _Kept:
+        return _Kept(first, min(self.plan.states, self.leaves))
 
     def advance(self, given: Given, move: Advance, state: Checkpoint, outputs: list[Tensor] | None) -> Checkpoint:
         leaf = self.plan.leaf
@@ -71,29 +94,29 @@ class _Run:
             state = self.engine.advance(given, self.timeline.segment(start, min(start + stride, end)), state, outputs)
         return state
 
-    def backward(self, given: Given, kept: list[Checkpoint], flow: Flow) -> None:
+    def backward(self, given: Given, kept: _Kept, flow: Flow) -> None:
         """`kept` is all that forward has left, or only its first."""
-        for move in itertools.islice(self.moves(), len(kept) - 1, None):
+        for move in itertools.islice(self.moves(), len(kept.stack) - 1, None):
             if isinstance(move, Advance):
-                kept.append(self.advance(given, move, kept[-1], None))
+                kept.push(self.advance(given, move, kept.stack[-1], None))
             else:
                 start = move.leaf * self.plan.leaf
-                self.engine.reverse(given, self.timeline.segment(start, start + self.plan.leaf), kept.pop(), flow)
+                self.engine.reverse(given, self.timeline.segment(start, start + self.plan.leaf), kept.stack.pop(), flow)
 
 
 class _Bounded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         given, outputs = run.given(tensors), list[Tensor]()
-        kept = [run.engine.begin(given.operands.state)]
+        kept = run.keeping(run.engine.begin(given.operands.state))
         for move in run.moves():
             if isinstance(move, Reverse):
-                final = run.advance(given, Advance(move.leaf, move.leaf + 1), kept[-1], outputs).state
+                final = run.advance(given, Advance(move.leaf, move.leaf + 1), kept.stack[-1], outputs).state
                 break
-            kept.append(run.advance(given, move, kept[-1], outputs))
+            kept.push(run.advance(given, move, kept.stack[-1], outputs))
         run.engine.finish(given)
         # Checkpoints are not saved through autograd, which would hold them all until backward has ended.
-        ctx.run, ctx.first_moment, ctx.kept = run, kept[0].moment, kept[1:]
+        ctx.run, ctx.first_moment, ctx.kept = run, kept.stack[0].moment, kept
         ctx.save_for_backward(*[tensor.clone() if tensor.is_inference() else tensor for tensor in tensors])
         ctx.set_materialize_grads(False)
         results = outputs + [leaf.clone() for leaf in final]
@@ -119,8 +142,10 @@ class _Bounded(torch.autograd.Function):
         with torch.enable_grad():  # only so that views of the tensors say whether they require grad
             given = run.given([leaf.detach().requires_grad_(need) for leaf, need in zip(tensors, needed)])
         weights, sequences, constants, state, initial = run.counts
-        kept, ctx.kept = [Checkpoint(given.operands.state, ctx.first_moment), *ctx.kept], []
-        flow = Flow(grads[:-state], grads[-state:], {})
+        first = Checkpoint(given.operands.state, ctx.first_moment)
+        kept, ctx.kept = ctx.kept or run.keeping(first), None
+        kept.stack[0] = first
+        flow = Flow(grads[:-state], grads[-state:], {}, run.plan.leaf * run.timeline.step_bytes)
         run.backward(given, kept, flow)
         found = [
             *map(flow.weights.get, range(weights)),

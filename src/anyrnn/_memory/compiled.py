@@ -11,6 +11,9 @@ from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
 from anyrnn._memory.segments import Costs, Segment
 from anyrnn._reference import run_reference
 
+# A kernel rounds its tape up to so many tokens.
+ROUNDING_TOKENS = 64
+
 
 class CompiledEngine:
     def __init__(self, cell: nn.Module, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands):
@@ -44,7 +47,10 @@ class CompiledEngine:
     def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None:
         if flow.carried is None:
             sweep = self._capture.program.backward([grad is not None for grad in flow.outputs + flow.state])
-            flow.carried, flow.state = (sweep, Tape()), with_flags(flow.state, sweep)
+            flow.carried, flow.state = (
+                (sweep, Tape(room_bytes=flow.leaf_bytes + ROUNDING_TOKENS * self.costs.token)),
+                with_flags(flow.state, sweep),
+            )
         (sweep, tape), layout = flow.carried, segment.layout
         weights, operands = self._operands(given, segment, start)
         self._runner.forward(layout, weights, operands, [], tape)

@@ -32,13 +32,15 @@ class Sums(dict[Any, Tensor]):
     """Gradients that add up over segments."""
 
     def add(self, key: Any, grad: Tensor | None) -> None:
-        if grad is not None and key in self and not (grad.is_sparse or self[key].is_sparse):
-            self[key] += grad
-        elif grad is not None:
-            grad = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
-            self[key] = (
-                grad if key not in self else (self[key] + grad).coalesce() if grad.is_sparse else grad + self[key]
-            )
+        if grad is None:
+            return
+        total = self.get(key)
+        if total is None:
+            self[key] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+        elif total.is_sparse:  # as from an embedding
+            self[key] = (total + grad).coalesce() if grad.is_sparse else grad + total
+        else:
+            total += grad
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Flow:
     outputs: list[Tensor | None]
     state: list[Tensor | None]
     inputs: dict[int, Tensor]  # of the sequences in `x` that need one, to be filled in
+    leaf_bytes: int  # of the largest tape
     weights: Sums = field(default_factory=Sums)
     constants: Sums = field(default_factory=Sums)  # by position among the inputs
     initial: Sums = field(default_factory=Sums)

@@ -99,7 +99,10 @@ class LoopEngine:
                 if position not in flow.inputs:
                     flow.inputs[position] = given.layout.new_sequence(grad.shape[2:], grad.dtype, grad.device).zero_()
                 segment.put(flow.inputs[position], grad)
-        flow.state, flow.carried = grads[len(inputs) :][: len(start.state)], (start.state, leaf - 1)
+        flow.state, flow.carried = (
+            grads[len(inputs) :][: len(start.state)],
+            ([part.clone() for part in start.state], leaf - 1),
+        )
         for position, grad in enumerate(grads[len(inputs) + len(start.state) :]):
             flow.initial.add(position, grad)
 

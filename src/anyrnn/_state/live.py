@@ -1,5 +1,6 @@
 """The short way for a frozen cell: one step of known, distinct keys, straight on the table's memory."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -50,12 +51,12 @@ class Live:
     def shortcut(
         self, cell: nn.Module, store: Store, events: Events, slots: Integers, keyless: bool
     ) -> "Shortcut | None":
-        """For the step just taken, if it is small and as large as the last, with one tensor in and out."""
+        """For the step just taken, if it is as large as the last, with one tensor in and out."""
         table, rows = store.current().table, len(slots)
         assert self.stepper and self._capture and table.state
         repeats, self._last_rows = rows == self._last_rows, rows
         bare = (events.x, events.context, self._capture.output_structure) == (LEAF, NOTHING, LEAF)
-        if not repeats or not bare or not isinstance(cell, Sealed) or self.stepper.workers(rows) > 1:
+        if not repeats or not bare or not isinstance(cell, Sealed):
             return None
         x, y, slots = Slot.of(events.leaves[0]).empty(rows), self._capture.output_slots[0].empty(rows), slots.copy()
         arguments = self.stepper.bind([x], [y], table.state.tensors, table.used_at, slots, True)
@@ -86,8 +87,8 @@ class Shortcut:
         if keys.size != len(self._slots):
             return False
         self._slots[:] = table.find(keys)
-        found = set(self._slots.tolist())
-        return len(found) == keys.size and -1 not in found
+        found = np.sort(self._slots)
+        return bool(found[0] >= 0 and (keys.size == 1 or (found[1:] != found[:-1]).all()))
 
 
 def is_plain(leaves: list[Tensor]) -> bool:

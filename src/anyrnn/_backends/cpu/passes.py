@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -18,16 +18,20 @@ from anyrnn._compiler.views import Layout
 
 # A loop takes this many registers' worth at a time, so that their long chains of dependent ops overlap.
 INTERLEAVE, COSTLY_INTERLEAVE = 2, 4
+# Of a product that is taken from its last columns to its first.
+STRIP_PANELS = 8
 
 
-def emit_stage(frame: Frame, name: str, first: Value | int, count: Value) -> None:
+def emit_stage(frame: Frame, name: str, first: Value | int, count: Value, done: Sequence[Node] = ()) -> None:
     for item in frame.schedule.stages[name]:
+        if isinstance(item, Node) and item in done:
+            continue
         if isinstance(item, Pass):
             frame.code.comment(f"{name}: {' '.join(node.op for node in item.nodes) or 'copy'}")
             _emit_pass(frame, item, first, count)
         else:
             frame.code.comment(f"{name}: {item.op}")
-            {"matmul": _emit_product, "outer": _emit_outer, "total": _emit_total}[item.op](frame, item, first, count)
+            {"matmul": emit_product, "outer": _emit_outer, "total": _emit_total}[item.op](frame, item, first, count)
 
 
 class _Access(NamedTuple):
@@ -169,7 +173,7 @@ def _neutral(reduction: Node) -> float:
     return torch.iinfo(reduction.dtype).max if reduction.op == "amin" else torch.iinfo(reduction.dtype).min
 
 
-def _emit_product(frame: Frame, node: Node, first: Value | int, count: Value) -> None:
+def emit_product(frame: Frame, node: Node, first: Value | int, count: Value, last_first: bool = False) -> None:
     code, schedule = frame.code, frame.schedule
     m, k, n = node.params
     result, result_pitch = frame.address(node, first)
@@ -179,10 +183,19 @@ def _emit_product(frame: Frame, node: Node, first: Value | int, count: Value) ->
     # In rising order, so that what one row's last vector spills into the next is overwritten.
     with code.loop(m) as i:
         to, rows = result + i * (4 * n), (left + i * (4 * k), left_pitch)
-        code.call(matmul.PRODUCT, VOID, to, result_pitch, *rows, packed, k, panels, count)
+        if last_first:
+            with code.loop(panels, step=STRIP_PANELS) as passed:
+                end = panels - passed
+                start = (end - STRIP_PANELS).at_least(0)
+                done = start * (4 * schedule.lanes)
+                code.call(
+                    matmul.PRODUCT, VOID, to + done, result_pitch, *rows, packed + done * k, k, end - start, count
+                )
+        else:
+            code.call(matmul.PRODUCT, VOID, to, result_pitch, *rows, packed, k, panels, count)
         if columns:
-            done = 4 * (n - columns)
-            code.call(f"{fringe.PRODUCT}_{columns}", VOID, to + done, result_pitch, *rows, packed + done * k, k, count)
+            edge = 4 * (n - columns)
+            code.call(f"{fringe.PRODUCT}_{columns}", VOID, to + edge, result_pitch, *rows, packed + edge * k, k, count)
 
 
 def _emit_outer(frame: Frame, node: Node, first: Value | int, count: Value) -> None:

@@ -93,7 +93,7 @@ class CpuRunner:
             size = kernel.tape_bytes(plan)
             if tape.room is None or len(tape.room) < size:
                 tape.room, tape.tensors = None, []
-                tape.room = memory.allocate(size)
+                tape.room = memory.allocate(max(size, tape.room_bytes))
             tape.tensors, tape.plan = [tape.room if len(tape.room) == size else tape.room[:size]], plan
         kernel.launch(arguments, plan, weights, None if tape is None else tape.tensors[0])
         return list(final.values())

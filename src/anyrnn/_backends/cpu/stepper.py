@@ -13,16 +13,17 @@ from torch import Tensor
 
 from anyrnn._backends.cpu import jit, memory, threads
 from anyrnn._backends.cpu.arguments import Arguments
+from anyrnn._backends.cpu.code import Value
 from anyrnn._backends.cpu.frame import Frame, scratch_layout
 from anyrnn._backends.cpu.kernel import emit_tasks
 from anyrnn._backends.cpu.launch import LaidOut
-from anyrnn._backends.cpu.passes import emit_stage
+from anyrnn._backends.cpu.passes import emit_product, emit_stage
 from anyrnn._backends.cpu.schedule import CACHE_LINE, Schedule
 from anyrnn._backends.cpu.target import Target
 from anyrnn._compiler.ir import Node
 from anyrnn._layout import Integers
 
-TILE_ROWS = 36
+TILE_ROWS, FEW_ROWS = 36, 3
 # The rows of a large table lie far apart, so each is asked for this many rows early.
 ROWS_AHEAD = 4
 MAX_PREFETCH_BYTES = 1024
@@ -77,13 +78,22 @@ class Stepper:
 
 
 class Repeater:
-    """A bound step on one thread, to be taken again and again on other inputs and outputs of the same shapes."""
+    """A bound step, to be taken again and again on other inputs and outputs of the same shapes."""
 
     def __init__(self, stepper: Stepper, arguments: Arguments, x: Tensor, y: Tensor) -> None:
         """`x` and `y` are the only input and output, and contiguous."""
-        self._alive = stepper, arguments, (scratch := memory.allocate(stepper.scratch_bytes))
-        arguments.update({"scratch": scratch.data_ptr(), "workers": 1, "tile": TILE_ROWS})
-        self._job, self._call = arguments.job, stepper.task.alone(arguments.address)
+        workers = stepper.workers(len(x))
+        tile = min(TILE_ROWS, -(-len(x) // workers))
+        scratch, claimed = memory.allocate(workers * stepper.scratch_bytes), array.array("q", [0])
+        arguments.update({"scratch": scratch.data_ptr(), "workers": workers, "tile": tile})
+        arguments.update({"claimed": claimed.buffer_info()[0]})
+
+        def together() -> None:
+            claimed[0] = workers * tile
+            stepper.task(workers, arguments.address)
+
+        self._alive, self._job = (stepper, arguments, scratch), arguments.job
+        self._call = stepper.task.alone(arguments.address) if workers == 1 else together
         self._clock = memoryview(self._job).cast("B").cast("d")[stepper.places["now"] :]
         self._x_place, self._y_place = stepper.places.get(("inputs", 0), -1), stepper.places["results", 0]
         self._shape, self._dtype, self._nbytes, self._y = x.shape, x.dtype, x.nbytes, y
@@ -102,6 +112,23 @@ class Repeater:
         job[self._x_place], job[self._y_place], self._clock[0] = address, y.data_ptr(), time.time()
         self._call()
         return y
+
+
+def _emit_stages(frame: Frame, size: Value) -> None:
+    """A few rows wait for the weights. So every other step begins with those that the last one left in the cache."""
+    code, schedule, turns = frame.code, frame.schedule, frame.scratch("progress")
+    items = [item for stage in schedule.stages.values() for item in stage if isinstance(item, Node)]
+    leading = [node for node in items if node.args[0].base.op == "input"]
+    turns[0] += 1
+    with code.either((turns[0] & 1).eq(0) | (size > FEW_ROWS)) as (onward, back):
+        with onward:
+            for node in leading:
+                emit_product(frame, node, 0, size)
+        with back:
+            for node in reversed(leading):
+                emit_product(frame, node, 0, size, last_first=True)
+    for stage in schedule.stages:
+        emit_stage(frame, stage, 0, size, leading)
 
 
 def _emit_step(frame: Frame) -> None:
@@ -128,8 +155,7 @@ def _emit_step(frame: Frame) -> None:
             move(node, node.params, inward=True)
         for position, (entering, _) in sweep.carry.items():
             move(entering, ("table", position), inward=True)
-        for stage in frame.schedule.stages:
-            emit_stage(frame, stage, 0, size)
+        _emit_stages(frame, size)
         for position, node in sweep.outputs.items():
             move(node, ("results", position), inward=False)
         with code.when(job.number("update").ne(0)):
