@@ -143,12 +143,12 @@ def events(voxels, x, seconds):
             outputs.append(state[0])
         return torch.cat(outputs), [torch.cat(parts) for parts in zip(state, *reversed(ended))]
 
-    for size in (1024, 4096, len(x)):
+    for size in (1024, 8192, len(x)):
         contenders = {
             "anyrnn": epoch(ours, cell, size),
             "packed LSTMCell loop": epoch(with_table(packed_loop), cell, size),
         }
-        if size <= 4096:  # its backward takes time in proportion to the events times the longest key's
+        if size <= 8192:  # its backward takes time in proportion to the events times the longest key's
             contenders["packed nn.LSTM"] = epoch(with_table(packed_layer), layer, size)
         found = contenders["anyrnn"]()
         for name in list(contenders)[1:]:

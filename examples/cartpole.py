@@ -88,7 +88,7 @@ def train(updates, seed):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=800, help=f"of {AGENTS} agents by {ROLLOUT} steps each")
+    parser.add_argument("--updates", type=int, default=1500, help=f"of {AGENTS} agents by {ROLLOUT} steps each")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     print(f"Mean return of the last 100 episodes: {train(args.updates, args.seed):.0f}, of at most 500")
