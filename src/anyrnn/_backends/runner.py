@@ -1,5 +1,6 @@
 """What a backend offers. All tensors here are outside autograd."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +19,14 @@ class Tape:
     plan: Any = None
     room: Tensor | None = None  # the memory that the tensors lie in
     room_bytes: int = 0  # the most that later uses will need
+
+
+class Weights(dict[int, Tensor]):
+    """By position. They do not change while this object lives, so a backend may keep what it has made of them."""
+
+    def __init__(self, pairs: Iterable[tuple[int, Tensor]]) -> None:
+        super().__init__(pairs)
+        self.prepared: dict[Any, Any] = {}
 
 
 @dataclass(slots=True)

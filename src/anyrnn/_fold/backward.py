@@ -17,7 +17,7 @@ from anyrnn._fold.chunks import Outcome, Record, advance, encoded
 from anyrnn._fold.spool import Spool
 from anyrnn._layout import Integers
 from anyrnn._memory.engine import Sums
-from anyrnn._state.columns import Columns, take
+from anyrnn._state.columns import Columns, put, take
 from anyrnn._subject import read_subject
 
 
@@ -52,12 +52,12 @@ class Replay:
                 weight_grads, stored_grads = self.twin.gradients(results, [*given, loss_grad], stored)
             for position, grad in enumerate(weight_grads):
                 sums.add(position, grad)
-            known = torch.from_numpy(record.found[record.found >= 0])
+            known = record.found[record.found >= 0]
             for position, (grad, slot) in enumerate(zip(stored_grads, self._like.slots)):
                 if (table := carried[position]) is None and grad is not None:
                     table = carried[position] = slot.zeros(keys)
                 if table is not None:
-                    table[known] = 0 if grad is None else grad
+                    put(table, known, slot.zeros(len(known)) if grad is None else grad)
         return list(map(sums.get, range(len(self.twin.sources))))
 
     def run_first(self) -> Any:

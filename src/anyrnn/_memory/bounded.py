@@ -14,7 +14,7 @@ from anyrnn._cell.call import Operands, Stepped, gradients
 from anyrnn._layout import Layout, Ragged, ranges
 from anyrnn._memory.engine import Checkpoint, Engine, Flow, Given
 from anyrnn._memory.schedule import Advance, Plan, Reverse, choose_plan, least_budget, moves
-from anyrnn._memory.segments import Timeline
+from anyrnn._memory.segments import Segment, Timeline
 
 
 def run_bounded(engine: Engine, operands: Operands, layout: Layout, budget: int, shares: int = 1) -> Stepped | None:
@@ -81,6 +81,13 @@ class _Run:
     def leaves(self) -> int:
         return -(-self.timeline.steps // self.plan.leaf)
 
+    @property
+    def leaf_bytes(self) -> int:
+        return self.plan.leaf * self.timeline.step_bytes
+
+    def leaf(self, number: int) -> Segment:
+        return self.timeline.segment(number * self.plan.leaf, (number + 1) * self.plan.leaf)
+
     def moves(self) -> Iterator[Advance | Reverse]:
         return moves(self.leaves, self.plan.states)
 
@@ -100,8 +107,7 @@ class _Run:
             if isinstance(move, Advance):
                 kept.push(self.advance(given, move, kept.stack[-1], None))
             else:
-                start = move.leaf * self.plan.leaf
-                self.engine.reverse(given, self.timeline.segment(start, start + self.plan.leaf), kept.stack.pop(), flow)
+                self.engine.reverse(given, self.leaf(move.leaf), kept.stack.pop(), flow)
 
 
 class _Bounded(torch.autograd.Function):
@@ -111,10 +117,9 @@ class _Bounded(torch.autograd.Function):
         kept = run.keeping(run.engine.begin(given.operands.state))
         for move in run.moves():
             if isinstance(move, Reverse):
-                final = run.advance(given, Advance(move.leaf, move.leaf + 1), kept.stack[-1], outputs).state
+                final = run.engine.finish(given, run.leaf(move.leaf), kept.stack[-1], outputs, run.leaf_bytes).state
                 break
             kept.push(run.advance(given, move, kept.stack[-1], outputs))
-        run.engine.finish(given)
         # Checkpoints are not saved through autograd, which would hold them all until backward has ended.
         ctx.run, ctx.first_moment, ctx.kept = run, kept.stack[0].moment, kept
         ctx.save_for_backward(*[tensor.clone() if tensor.is_inference() else tensor for tensor in tensors])
@@ -145,7 +150,7 @@ class _Bounded(torch.autograd.Function):
         first = Checkpoint(given.operands.state, ctx.first_moment)
         kept, ctx.kept = ctx.kept or run.keeping(first), None
         kept.stack[0] = first
-        flow = Flow(grads[:-state], grads[-state:], {}, run.plan.leaf * run.timeline.step_bytes)
+        flow = Flow(grads[:-state], grads[-state:], {}, run.leaf_bytes)
         run.backward(given, kept, flow)
         found = [
             *map(flow.weights.get, range(weights)),

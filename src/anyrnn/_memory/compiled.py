@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn._autograd import with_flags
-from anyrnn._backends.runner import Runner, Tape, Upstream
+from anyrnn._backends.runner import Runner, Tape, Upstream, Weights
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
@@ -27,33 +27,45 @@ class CompiledEngine:
         strided = [leaf for leaf in operands.sequences if not leaf[:1, :1].is_contiguous()]
         token_bytes += sum(leaf[:1, :1].nbytes for leaf in strided)
         self.costs = Costs(token_bytes, step_bytes, sum(leaf.nbytes + TENSOR_BYTES for leaf in operands.state))
+        self._given: tuple[list[Tensor], Weights] | None = None
+        self._last_tape: Tape | None = None
 
     def begin(self, state: list[Tensor]) -> Checkpoint:
         return Checkpoint(state)
 
     def _operands(self, given: Given, segment: Segment, start: Checkpoint) -> tuple[dict[int, Tensor], Operands]:
         operands = Operands(segment.of(given.operands.inputs), start.state, given.operands.initial)
-        return dict(zip(self._capture.weights_read, given.weights)), operands
+        if self._given is None or self._given[0] is not given.weights:
+            self._given = given.weights, Weights(zip(self._capture.weights_read, given.weights))
+        return self._given[1], operands
 
-    def advance(self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor] | None) -> Checkpoint:
+    def _new_tape(self, leaf_bytes: int) -> Tape:
+        return Tape(room_bytes=leaf_bytes + ROUNDING_TOKENS * self.costs.token)
+
+    def advance(
+        self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor] | None, tape: Tape | None = None
+    ) -> Checkpoint:
         if outputs == []:
             outputs += [given.layout.new_sequence(*slot) for slot in self._capture.output_slots]
         weights, operands = self._operands(given, segment, start)
-        return Checkpoint(self._runner.forward(segment.layout, weights, operands, segment.of(outputs or []), None))
+        return Checkpoint(self._runner.forward(segment.layout, weights, operands, segment.of(outputs or []), tape))
 
-    def finish(self, given: Given) -> None:
-        """A compiled cell has no effects to look into."""
+    def finish(
+        self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor], leaf_bytes: int
+    ) -> Checkpoint:
+        self._last_tape = self._new_tape(leaf_bytes)
+        final, self._given = self.advance(given, segment, start, outputs, self._last_tape), None
+        return final
 
     def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None:
+        taped, self._last_tape = self._last_tape, None
         if flow.carried is None:
             sweep = self._capture.program.backward([grad is not None for grad in flow.outputs + flow.state])
-            flow.carried, flow.state = (
-                (sweep, Tape(room_bytes=flow.leaf_bytes + ROUNDING_TOKENS * self.costs.token)),
-                with_flags(flow.state, sweep),
-            )
+            flow.carried, flow.state = (sweep, taped or self._new_tape(flow.leaf_bytes)), with_flags(flow.state, sweep)
         (sweep, tape), layout = flow.carried, segment.layout
         weights, operands = self._operands(given, segment, start)
-        self._runner.forward(layout, weights, operands, [], tape)
+        if taped is None:
+            self._runner.forward(layout, weights, operands, [], tape)
         input_grads = {}
         for position in sweep.outputs:
             slot = self._capture.signature.inputs[position]

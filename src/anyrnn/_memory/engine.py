@@ -68,8 +68,10 @@ class Engine(Protocol):
     def advance(self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor] | None) -> Checkpoint:
         """Forward gives `outputs`, which is at first an empty list, to be filled with whole sequences."""
 
-    def finish(self, given: Given) -> None:
-        """Forward has ended."""
+    def finish(
+        self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor], leaf_bytes: int
+    ) -> Checkpoint:
+        """Advances over forward's last leaf, whose tape may be kept for the first `reverse`."""
 
     def reverse(self, given: Given, segment: Segment, start: Checkpoint, flow: Flow) -> None: ...
 

@@ -62,15 +62,19 @@ class LoopEngine:
         self._digests.append(digest(pieces))
         return self.begin(state)
 
-    def finish(self, given: Given) -> None:
+    def finish(
+        self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor], leaf_bytes: int
+    ) -> Checkpoint:
         def run_first() -> nn.Module:
             assert self._first is not None
             with self._twin.at(self._first[1].moment, grad=True) as cell:
                 self._rerun(cell, given, *self._first)
             return cell
 
+        final = self.advance(given, segment, start, outputs)
         self._twin.rehearse(run_first)
         self._first = None
+        return final
 
     def _rerun(self, cell: nn.Module, given: Given, segment: Segment, start: Checkpoint) -> tuple[Operands, Stepped]:
         inputs = given.operands.inputs

@@ -103,9 +103,8 @@ class Columns:
         return take(self.tensors, rows)
 
     def put(self, rows: Integers, leaves: Sequence[Tensor]) -> None:
-        index = torch.from_numpy(rows)
         for tensor, leaf in zip(self.tensors, leaves):
-            tensor.index_copy_(0, index.to(tensor.device), leaf.detach().to(tensor.dtype))
+            put(tensor, rows, leaf)
 
     def renest(self, structure: _tree.Structure) -> bool:
         """Takes on another tuple type or order of dict keys. False if the nesting is really different."""
@@ -137,6 +136,15 @@ def is_convertible(old: Slot, new: Slot) -> bool:
 def take(leaves: Sequence[Tensor], rows: Integers) -> list[Tensor]:
     index = torch.from_numpy(rows)
     return [leaf.index_select(0, index.to(leaf.device)) for leaf in leaves]
+
+
+def put(table: Tensor, rows: Integers, part: Tensor) -> None:
+    """Outside autograd. NumPy moves whole rows, where torch would move each element."""
+    part = part.detach().to(table.dtype)
+    if table.dtype is torch.float32 and table.is_cpu and type(part) is Tensor and part.is_cpu:
+        table.numpy()[rows] = part.numpy(force=True)
+    else:
+        table.index_copy_(0, torch.from_numpy(rows).to(table.device), part)
 
 
 def replaced(leaves: Sequence[Tensor], rows: Integers, parts: Sequence[Tensor]) -> list[Tensor]:

@@ -14,6 +14,7 @@ from anyrnn._backends.cpu.kernel import GATHER, PREPARE, RUN, emit_kernel
 from anyrnn._backends.cpu.plan import Plan
 from anyrnn._backends.cpu.schedule import CACHE_LINE, Region, Schedule, round_up
 from anyrnn._backends.cpu.target import Target
+from anyrnn._backends.runner import Weights
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
@@ -55,7 +56,7 @@ class Kernel:
         self._once = Evaluator([node for node in shared if node.op != "input"], memory.CPU)
         self._finish = Evaluator(sweep.finish, memory.CPU)
         self._sealed = sealed
-        self._laid_out: LaidOut | None = None
+        self._prepared: dict[Schedule, LaidOut] = {}
 
         pitches = self.schedule.pitches
         self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
@@ -97,8 +98,9 @@ class Kernel:
         return self._once(values)
 
     def laid_out(self, weights: dict[int, Tensor]) -> LaidOut:
-        """Of a sealed cell."""
-        if self._laid_out is None:
+        """Of a sealed cell, or of `Weights`."""
+        kept = weights.prepared if isinstance(weights, Weights) and not self._sealed else self._prepared
+        if self.schedule not in kept:
             values, arguments = self._evaluate(weights), self.arguments()
             panels = memory.allocate(self.schedule.panel_bytes)
             for node in self._operands:
@@ -107,14 +109,15 @@ class Kernel:
             with memory.scratch(self._scratch_bytes) as start:
                 arguments.update({"panels": panels.data_ptr(), "scratch": start, "workers": 1})
                 self._prepare(1, arguments.address)
-            self._laid_out = LaidOut(values, panels)
-        return self._laid_out
+            kept[self.schedule] = LaidOut(values, panels)
+        laid_out: LaidOut = kept[self.schedule]
+        return laid_out
 
     def launch(
         self, arguments: Arguments, plan: Plan, weights: dict[int, Tensor], tape: Tensor | None
     ) -> dict[int, Tensor]:
         """Runs the sweep, and gives the gradients of the weights, if any."""
-        laid_out = self.laid_out(weights) if self._sealed else None
+        laid_out = self.laid_out(weights) if self._sealed or isinstance(weights, Weights) else None
         values = dict(laid_out.values) if laid_out else self._evaluate(weights)
         for node in self._operands:
             arguments.whole(node, values[node], node.size, node.dtype)
