@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cells import Elman
-from oracle import assert_close, compare, random_flags
+from oracle import assert_close, compare
 from torch import nn
 
 import anyrnn
@@ -87,7 +87,7 @@ def hooks_a_tensor(m, z):
 
 def swallows_errors(m, z):
     try:
-        return z.sort(1).values
+        return z * len(z.nonzero())
     except Exception:
         return z
 
@@ -97,8 +97,8 @@ def with_numpy(m, z):
 
 
 REASONS = {
-    "no kernel": (lambda m, z: z.sort(1).values, "sort at .*test_fallback.py:.* has no kernel"),
-    "caught": (swallows_errors, "sort at .* has no kernel"),
+    "size from data": (lambda m, z: z * len(z.unique()), "unique.* at .*test_fallback.py:.* size depends on the data"),
+    "caught": (swallows_errors, "nonzero at .* size depends on the data"),
     "item": (lambda m, z: z / z[:, 0].sum().item(), r"\.item\(\)"),
     "weight item": (lambda m, z: z * m.count.item(), r"\.item\(\)"),
     "branch on data": (lambda m, z: z if (z > 0).sum() > 10 else -z, "mixes the rows|depend on the data"),
@@ -120,8 +120,17 @@ REASONS = {
     "backward mixes": (lambda m, z: Centred.apply(z), "mean in backward at .*test_fallback.py.* mixes the rows"),
     "weight gradient clipped": (lambda m, z: z * Clipped.apply(m.from_h.bias), "clamp in backward .* not linear"),
     "weight gradient shifted": (lambda m, z: z * Decayed.apply(m.from_h.bias), "add in backward .* not linear"),
-    "dropout": (lambda m, z: F.dropout(z), "at .*test_fallback.py.* draws random numbers"),
-    "weight noise": (lambda m, z: z * torch.randn(5), "randn at .* draws random numbers"),
+    "rows sorted": (lambda m, z: z.sort(0).values, "sort at .* mixes the rows"),
+    "rows summed up": (lambda m, z: z.cumsum(0), "cumsum at .* mixes the rows"),
+    "rows chosen": (lambda m, z: z[(z[:, 0] > 9).long()], "index at .* mixes the rows"),
+    "rows convolved": (lambda m, z: F.conv1d(z.t()[None], z.new_ones(5, 5, 3), padding=1)[0].t(), "mixes the rows"),
+    "rows pooled": (lambda m, z: F.avg_pool1d(z.t(), 3, 1, 1).t(), "avg_pool.* mixes the rows"),
+    "median of all": (lambda m, z: z - z.median(), "median at .* mixes the rows"),
+    "rare noise": (lambda m, z: z + torch.poisson(z.detach().abs()), "poisson at .* draws random numbers"),
+    "seeded noise": (
+        lambda m, z: z * torch.rand(z.shape, generator=torch.default_generator),
+        "generator of its own",
+    ),
     "python random": (lambda m, z: z * 2 if random.random() < 1e-9 else z, "random numbers in Python"),
     "numpy random": (lambda m, z: z * np.random.rand(), "random numbers in Python"),
     "own generator": (lambda m, z: z * m.generator.random(), "random numbers in Python"),
@@ -132,7 +141,6 @@ REASONS = {
     "weight write": (clips_its_weight, "writes to from_h.weight"),
     "data replaced": (replaces_data, r"assigning to \.data"),
     "tensor hook": (hooks_a_tensor, "register_hook"),
-    "one hot": (lambda m, z: z + F.one_hot((z[:, 0] > 0).long(), 5), "range check of one_hot"),
     "asks autograd": (lambda m, z: z * 2 if z.requires_grad else z, "whether a tensor requires grad"),
     "half": (lambda m, z: z.bfloat16().float(), "bfloat16"),
 }
@@ -183,23 +191,14 @@ def test_it_runs_as_the_plain_loop_would(name):
 
 
 def test_the_warning_names_the_line():
-    class Sorting(Elman):
+    class Centring(Elman):
         def forward(self, x, h):
             mixed = self.mix(x, h)
-            return mixed.sort(1).values
+            return mixed - mixed.mean(0)
 
-    line = inspect.getsourcelines(Sorting.forward)[1] + 2
-    with pytest.warns(UserWarning, match=f"sort at {__file__}:{line} "):
-        compare(Sorting(), X, backend="auto", **random_flags(5, 4))
-
-
-def test_dropout_differs_at_each_step_and_fuses_in_eval():
-    cell = Elman(3, 64, nn.Dropout(0.5))
-    with pytest.warns(UserWarning, match="random"):
-        dropped = anyrnn.scan(cell, X)[0] == 0
-    assert not any(torch.equal(dropped[0], later) for later in dropped[1:])
-    compare(cell.eval(), X)
-    assert (anyrnn.scan(cell.train(), X)[0] == 0).any()
+    line = inspect.getsourcelines(Centring.forward)[1] + 2
+    with pytest.warns(UserWarning, match=f"mean at {__file__}:{line} "):
+        anyrnn.scan(Centring(), X)
 
 
 def test_rows_are_mixed_only_while_they_are_active():
@@ -254,21 +253,6 @@ def test_a_cell_that_works_in_place_harms_nothing(backend):
     assert_close(y, 2 * X.cumsum(0))
     assert torch.equal(x, X)
     assert not state.any()
-
-
-def test_tokens():
-    class Reader(Elman):
-        def __init__(self):
-            super().__init__()
-            self.embed = nn.Embedding(7, 3)
-
-        def forward(self, token, h):
-            return super().forward(self.embed(token), h)
-
-    tokens, lengths = torch.randint(7, (5, 4)), torch.tensor([5, 2, 0, 4])
-    tokens[torch.arange(5)[:, None] >= lengths] = -100
-    with pytest.warns(UserWarning, match="embedding at"):
-        compare(Reader(), tokens, lengths=lengths, backend="auto")
 
 
 def test_a_step_past_the_size_limit():

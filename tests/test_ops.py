@@ -164,6 +164,48 @@ EXPRESSIONS = {
         + torch.tensor([0.25] * 19) * torch.arange(19) / 16
     ),
     "empty slice": lambda z: torch.cat([z[:, :0], z, z[:, 19:]], 1),
+    "running sums": lambda z: (
+        z.softmax(1).cumsum(1)
+        + widen(grid(z).cumsum(1)) / 3
+        + (z > 0).cumsum(-1) / 19
+        + z.sigmoid().cumprod(1).detach()
+    ),
+    "products within a row": lambda z: (
+        widen(grid(z) @ grid(z).cos().transpose(1, 2)) / 6
+        + widen((grid(z).transpose(1, 2) @ grid(z).sin())[:, :3]) / 3
+        + widen(torch.bmm(z[:, None, :3], grid(z)))
+    ),
+    "wide matrices": lambda z: (
+        (
+            torch.einsum("bij,bj->bi", (z[:, :, None] - z[:, None, :]).tanh(), z.cos())
+            + (z[:, :, None] * z.sin()[:, None, :]).softmax(1).amax(1)
+        )
+        / 9
+    ),
+    "rows behind": lambda z: widen(grid(z).transpose(0, 1).reshape(-1, 6).softmax(1).view(3, -1, 6).transpose(0, 1)),
+    "gathers": lambda z: (
+        (
+            z.gather(1, (z.detach() * 5).long() % 19)
+            + z[:, torch.arange(19) * 7 % 19 - 3]
+            + widen(grid(z).index_select(1, torch.tensor([2, 2, 0])))
+            + widen(grid(z)[torch.arange(len(z)), z[:, :3].argmax(1)])
+        )
+        / 2
+    ),
+    "scatters": lambda z: (
+        (
+            z.scatter_add(1, (z.detach()[:, :7] * 5).long() % 19, z[:, :7].cos())
+            + z.index_add(1, torch.tensor([3, 3, 0]), z[:, :3])
+            + z.index_put((torch.arange(len(z)), z.argmin(1)), z[:, 0] * 2)
+            + F.one_hot(z.argmax(1), 19)
+        )
+        / 3
+    ),
+    "whole numbers": lambda z: (
+        z
+        + ((z * 9).long() // 4 + (z * 9).int() % -3 + torch.fmod((z * 9).long(), (z[:, :1] > 0) * 5 - 2)) / 9
+        + torch.div((z * 9).long(), -2, rounding_mode="trunc") / 9
+    ),
     "in place": in_place,
     "filled": filled,
     "no_grad": without_grad,
@@ -226,6 +268,11 @@ USES_OF_WEIGHTS = {
     "detached": lambda m, h: h @ m.w.detach() + h * (m.v + (m.v.sign() - m.v).detach()) + h * m.s.round(),
     "binarised": lambda m, h: h @ Binarise.apply(m.w) / 4,
     "standardised": lambda m, h: h @ F.layer_norm(m.w, [6]) / 4,
+    "looked up": lambda m, h: (
+        m.w[h.argmax(1)] + F.embedding(h.argmin(1), m.w, padding_idx=1) + h * m.v[[5, 0, 0, 1, 2, 3]]
+    ),
+    "repeated for each row": lambda m, h: torch.bmm(m.w.expand(len(h), 6, 6), h[:, :, None])[..., 0],
+    "group norm": lambda m, h: F.group_norm(h, 2, m.v, m.v.flip(0), eps=0.1),
     "no state": lambda m, h: m.v,
 }
 

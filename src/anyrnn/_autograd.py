@@ -10,6 +10,7 @@ from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
 from anyrnn._capture.capture import Capture
 from anyrnn._capture.environment import find_obstacle
 from anyrnn._cell.call import Operands, Stepped, gradients
+from anyrnn._cell.generator import drawing_again, random_state
 from anyrnn._compiler.partition import Sweep
 from anyrnn._layout import Layout
 from anyrnn._reference import run_reference
@@ -21,12 +22,16 @@ class _Call:
     capture: Capture
     runner: Runner  # held for backward, along with its machine code
     layout: Layout
+    moment: Tensor | None  # the random state that a cell with noise began from
 
     def split(self, tensors: Any) -> tuple[list[Tensor], Operands]:
         weights = len(self.capture.weights_read)
         inputs = weights + len(self.capture.signature.inputs)
         state = inputs + len(self.capture.signature.state)
-        return tensors[:weights], Operands(tensors[weights:inputs], tensors[inputs:state], tensors[state:])
+        sequences = inputs - self.capture.signature.constants
+        constants = list(tensors[sequences:inputs])
+        leaves = [*tensors[weights:sequences], *[leaf.expand(self.layout.shape[0], *leaf.shape) for leaf in constants]]
+        return tensors[:weights], Operands(leaves, tensors[inputs:state], tensors[state:], constants)
 
     def forward(self, tensors: Any, tape: Tape | None) -> tuple[list[Tensor], list[Tensor]]:
         weights, operands = self.split(tensors)
@@ -38,9 +43,10 @@ class _Call:
 def run_compiled(
     cell: nn.Module, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, layout: Layout
 ) -> Stepped:
-    call = _Call(cell, capture, runner, layout)
+    replays = capture.program.step.noise and capture.signature.differentiable
+    call = _Call(cell, capture, runner, layout, random_state(operands.state[0].device) if replays else None)
     tensors = [weights[position] for position in capture.weights_read]
-    tensors += operands.inputs + operands.state + operands.initial
+    tensors += operands.sequences + operands.constants + operands.state + operands.initial
     if capture.signature.differentiable:
         results = list(_Scan.apply(call, *tensors))  # type: ignore[no-untyped-call]
         outputs, final = results[: len(capture.output_slots)], results[len(capture.output_slots) :]
@@ -82,12 +88,15 @@ class _Scan(torch.autograd.Function):
         count = len(capture.output_slots)
         sweep = capture.program.backward([grad is not None for grad in grads])
         by_position = dict(zip(capture.weights_read, weights))
-        input_grads = {
-            position: call.layout.new_sequence(*capture.signature.inputs[position]) for position in sweep.outputs
-        }
+        input_grads = new_input_grads(capture, sweep, call.layout)
         upstream_grads = Upstream(grads[:count], with_flags(grads[count:], sweep))
         found = call.runner.backward(sweep, call.layout, tape, by_position, operands, upstream_grads, input_grads)
-        return None, *_in_order(found, input_grads, capture.weights_read, operands, tensors, needed)
+        return None, *_in_order(found, input_grads | found.constants, capture.weights_read, operands, tensors, needed)
+
+
+def new_input_grads(capture: Capture, sweep: Sweep, layout: Layout) -> dict[int, Tensor]:
+    slots = capture.signature.inputs[: len(capture.signature.inputs) - capture.signature.constants]
+    return {position: layout.new_sequence(*slot) for position, slot in enumerate(slots) if position in sweep.outputs}
 
 
 def with_flags(state_grads: list[Tensor | None], sweep: Sweep) -> list[Tensor | None]:
@@ -129,7 +138,8 @@ def _through_reference(
     call: _Call, tensors: list[Tensor], needed: tuple[bool, ...], upstream: list[Tensor | None]
 ) -> list[Tensor | None]:
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(call.capture.signature.inputs[0].device.type, enabled=False):
+    device = call.capture.signature.inputs[0].device
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False), drawing_again(device, call.moment):
         # A view for each, or a tensor that is given twice, or that another is computed from, would count twice.
         sources = [tensor.view_as(tensor) if need else tensor.detach() for tensor, need in zip(tensors, needed)]
         weights, operands = call.split(sources)

@@ -1,5 +1,6 @@
 """Chooses how a checked call runs, and runs it."""
 
+import dataclasses
 import os
 import sys
 import types
@@ -12,14 +13,14 @@ from torch.utils.data import get_worker_info
 
 from anyrnn._arguments import Call
 from anyrnn._autograd import run_compiled
-from anyrnn._backends.cpu.runner import CpuRunner
+from anyrnn._backends import build
 from anyrnn._backends.runner import Runner
-from anyrnn._backends.staged import StagedRunner
 from anyrnn._capture.capture import Capture
 from anyrnn._capture.environment import find_obstacle, is_transformed
-from anyrnn._capture.registry import acquaintance
+from anyrnn._capture.registry import acquaintance, recognise
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import Stepped
+from anyrnn._cell.derived import is_caching, with_weights_derived
 from anyrnn._cell.probe import check_fit
 from anyrnn._cell.samples import Slot
 from anyrnn._errors import NotFusable
@@ -36,18 +37,19 @@ class Route(NamedTuple):
     capture: Capture | None
     runner: Runner | None  # None for the reference loop
     reason: str | None  # why it is not generated kernels
+    call: Call  # the one to run, which may hold a copy of the cell
 
 
 def run_quietly(call: Call, backend: str) -> Stepped:
     """`backend` may also be "staged", which is not public."""
-    return _follow(choose(call, backend), call)
+    return _follow(choose(call, backend))
 
 
 def run(call: Call, backend: str) -> Stepped:
     if get_worker_info() is not None and _makes_graph(call):
         require_outside_worker()
     route = choose(call, backend)
-    stepped = _follow(route, call)
+    stepped = _follow(route)
     # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
     if route.runner is None and backend == "auto" and not (known := acquaintance(call.owner)).warned:
         known.warned = True
@@ -59,7 +61,8 @@ def run(call: Call, backend: str) -> Stepped:
     return stepped
 
 
-def _follow(route: Route, call: Call) -> Stepped:
+def _follow(route: Route) -> Stepped:
+    call = route.call
     if call.memory is not None and (stepped := _within_budget(route, call, call.memory)) is not None:
         return stepped
     if route.capture and route.runner:
@@ -100,29 +103,36 @@ def _within_budget(route: Route, call: Call, budget: int) -> Stepped | None:
 
 def choose(call: Call, backend: str) -> Route:
     if backend == "reference":
-        return Route(None, None, 'backend="reference" was asked for')
+        return Route(None, None, 'backend="reference" was asked for', call)
     try:
-        capture = _capture(call)
+        own = _with_weights_derived(call, backend)
+        capture = _capture(own, backend)
         if backend == "staged":
-            return Route(capture, _staged(capture), None)
-        kernels = _kernels(capture)
-        if isinstance(kernels, CpuRunner):
+            return Route(capture, build.staged(capture), None, own)
+        kernels = build.kernels(capture)
+        if not isinstance(kernels, str):
             reason = None if backend == "fused" else kernels.drawback(call.layout)
-            return Route(capture, _staged(capture) if reason else kernels, reason)
+            return Route(capture, build.staged(capture) if reason else kernels, reason, own)
         if backend == "fused":
             raise NotFusable(kernels)
-        return Route(capture, _staged(capture), kernels)
+        return Route(capture, build.staged(capture), kernels, own)
     except NotFusable as refusal:
         reason = str(refusal)
     if backend == "auto":
-        return Route(None, None, reason)
+        return Route(None, None, reason, call)
     check_fit(call.cell, call.form, call.operands, call.layout)
     raise NotFusable(
         f'{type(call.cell).__name__} cannot be fused, because {reason}. Use backend="auto" to run it anyway.'
     )
 
 
-def _capture(call: Call) -> Capture:
+def _with_weights_derived(call: Call, backend: str) -> Call:
+    if (call.recognised.profile.obstacle or is_caching()) and (cell := with_weights_derived(call.cell)) is not None:
+        return dataclasses.replace(call, cell=cell, recognised=recognise(cell, backend == "fused", call.owner))
+    return call
+
+
+def _capture(call: Call, backend: str) -> Capture:
     operands, weights = call.operands, call.recognised.weights
     if call.recognised.unsettled:
         raise NotFusable(
@@ -137,6 +147,7 @@ def _capture(call: Call) -> Capture:
     signature = Signature(
         call.form,
         tuple([Slot.of(leaf, 2) for leaf in operands.inputs]),
+        len(operands.constants),
         tuple([Slot.of(leaf) for leaf in operands.state]),
         grad,
         grad and any(tensor.requires_grad for tensor in tensors),
@@ -145,22 +156,15 @@ def _capture(call: Call) -> Capture:
         torch.get_default_dtype(),
         call.recognised.sealed,
     )
+    if backend == "auto" and operands.constants and not call.recognised.profile.knows(signature):
+        known = acquaintance(call.owner)
+        if known.retraces_left < 1:
+            raise NotFusable(
+                "the shape of context keeps changing between calls, and each shape needs a new kernel; "
+                "pad it to one length, or to a few"
+            )
+        known.retraces_left -= 1
     return call.recognised.profile.capture(call.cell, weights, signature, call.layout.rows)
-
-
-def _kernels(capture: Capture) -> CpuRunner | str:
-    if "cpu" not in capture.runners:
-        try:
-            capture.runners.setdefault("cpu", CpuRunner(capture))
-        except NotFusable as refusal:
-            capture.runners["cpu"] = str(refusal)
-    kernels: CpuRunner | str = capture.runners["cpu"]
-    return kernels
-
-
-def _staged(capture: Capture) -> StagedRunner:
-    staged: StagedRunner = capture.runners.get("staged") or capture.runners.setdefault("staged", StagedRunner(capture))
-    return staged
 
 
 def callers_level() -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._layout import DETACH, SKIP, START, Flags, Grid, Integers, Layout, Ragged
+from anyrnn._layout import DETACH, SKIP, START, Flags, Grid, Integers, Layout, Ragged, ranges
 
 
 class Boundary(NamedTuple):
@@ -25,6 +25,11 @@ class Block(NamedTuple):
     columns: Tensor
     sizes: list[int]  # of its steps
     boundaries: list[Boundary]
+
+    @property
+    def places(self) -> Tensor:
+        """Of its tokens within their steps."""
+        return torch.from_numpy(ranges(0, np.array(self.sizes))).to(self.times.device)
 
 
 class _Packed(NamedTuple):

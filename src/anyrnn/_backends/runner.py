@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from anyrnn._cell.call import Operands
@@ -36,6 +37,26 @@ class Gradients:
     weights: dict[int, Tensor]
     state: dict[int, Tensor]
     initial: dict[int, Tensor]
+    constants: dict[int, Tensor] = field(default_factory=dict)  # by position among the inputs, or the row sums
+
+
+class Sums(dict[Any, Tensor]):
+    """Gradients that add up over segments."""
+
+    def add(self, key: Any, grad: Tensor | None) -> None:
+        if grad is None:
+            return
+        total = self.get(key)
+        if total is None:
+            self[key] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+        elif total.is_sparse:  # as from an embedding
+            self[key] = (total + grad).coalesce() if grad.is_sparse else grad + total
+        else:
+            total += grad
+
+    def add_all(self, grads: dict[int, Tensor]) -> None:
+        for key, grad in grads.items():
+            self.add(key, grad)
 
 
 class Upstream(NamedTuple):
@@ -51,6 +72,9 @@ class Runner(Protocol):
 
     def tape_costs(self) -> tuple[int, int]:
         """The bytes that forward and backward need for each token, and for each step."""
+
+    def drawback(self, layout: Layout) -> str | None:
+        """Why the staged backend would be faster for this call."""
 
     def forward(
         self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
@@ -70,4 +94,4 @@ class Runner(Protocol):
         upstream: Upstream,
         input_grads: dict[int, Tensor],
     ) -> Gradients:
-        """`input_grads` has a new sequence for each of the sweep's outputs."""
+        """`input_grads` has a new sequence for each of the sweep's outputs, other than those of the context."""

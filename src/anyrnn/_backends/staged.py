@@ -3,6 +3,7 @@
 The stages outside the loop run on whole blocks of packed tokens at once.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor
 
 from anyrnn._backends.packing import Block, Boundary, Packing
 from anyrnn._backends.runner import Gradients, Tape, Upstream
-from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
 from anyrnn._compiler.evaluate import Evaluator, Values
-from anyrnn._compiler.ir import Kind, Node, ancestors
+from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
+from anyrnn._compiler.time import following, is_wide
 from anyrnn._layout import Layout
 
 # Bounds the memory of a block's temporaries.
@@ -26,23 +27,32 @@ PACKING_BYTES, TENSOR_BYTES = 128, 256
 
 class _Stages:
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
+        self.sweep = sweep = _with_constants_in_loop(sweep)
         self.once, self.before, self.loop, self.after, self.finish = (
             Evaluator(nodes, device) for nodes in sweep.stages().values()
         )
-        self.sweep = sweep
         inner = {*sweep.loop, *(entering for entering, _ in sweep.carry.values())}
         read_in_loop = [arg for node in sweep.loop for arg in node.args] + [node for _, node in sweep.carry.values()]
         self._into_loop = [node for node in dict.fromkeys(read_in_loop) if node.kind is Kind.ROW and node not in inner]
-        read_later = [arg for node in sweep.after for arg in node.args] + [*sweep.outputs.values(), *sweep.tape]
+        read_later = [arg for node in sweep.after for arg in node.args]
+        read_later += [*sweep.outputs.values(), *sweep.tape, *sweep.row_sums]
+        read_outside = {*read_later, *(arg for node in sweep.before for arg in node.args)}
+        self._gathered = [node for node in sweep.constants if node in read_outside]
         self._out_of_loop = [node for node in dict.fromkeys(read_later) if node in inner]
 
-    def shared(self, weights: dict[int, Tensor]) -> Values:
-        return self.once({node: weights[node.params[1]].reshape(node.shape) for node in self.sweep.weights})
+    def shared(self, weights: dict[int, Tensor], constants: list[Tensor], order: Tensor) -> Values:
+        """With the constants, in the order of the rows in a step."""
+        values = self.once({node: weights[node.params[1]].reshape(node.shape) for node in self.sweep.weights})
+        return values | {node: _rows(leaf[order], node) for node, leaf in zip(self.sweep.constants, constants)}
 
     def steps(self, shared: Values, block: Block, values: Values) -> Iterator[tuple[Values, int, Boundary]]:
         """Runs a block's stages on `values`, yielding at each step for the caller to run the loop stage."""
+        values.update({node: shared[node][block.places] for node in self._gathered})
         self.before(values, len(block.columns))
-        pieces = {node: values[node].split(block.sizes) for node in self._into_loop}
+        pieces = {
+            node: [shared[node][:size] for size in block.sizes] if node in shared else values[node].split(block.sizes)
+            for node in self._into_loop
+        }
         kept: dict[Node, list[Tensor]] = {node: [] for node in self._out_of_loop}
         order = slice(None, None, -1 if self.sweep.backward else 1)
         for k in range(len(block.sizes))[order]:
@@ -52,6 +62,15 @@ class _Stages:
                 parts.append(step[node])
         values.update({node: torch.cat(parts[order]) for node, parts in kept.items()})
         self.after(values, len(block.columns))
+
+
+def _with_constants_in_loop(sweep: Sweep) -> Sweep:
+    """A step reads them in place, where a block would need a copy for each token."""
+    moved = following(sweep.constants, sweep.before).intersection(sweep.before)
+    moved.update(node for node in sweep.before if node.op == "view" and is_wide(node))
+    moved = following(moved, sweep.before)
+    loop = sorted([*moved, *sweep.loop], key=lambda node: node.index)
+    return dataclasses.replace(sweep, before=[node for node in sweep.before if node not in moved], loop=loop)
 
 
 class _Carry:
@@ -78,23 +97,19 @@ class StagedRunner:
     name = "staged"
     free_tokens = 0
 
-    def __init__(self, capture: Capture) -> None:
-        self._program = capture.program
-        self._device = capture.signature.inputs[0].device
+    def __init__(self, forward: Sweep, backward: Sweep, device: torch.device) -> None:
+        self._forward, self._device = forward, device
         self._stages: dict[Sweep, _Stages] = {}
-        forward = self._program.forward
-        widest = max(
-            node.size
-            for node in [*forward.before, *forward.loop, *forward.after, *self._program.step.inputs]
-            if node.kind is Kind.ROW
-        )
-        self._block_tokens = max(BLOCK_ELEMENTS // widest, 1)
+        self._nodes = {*forward.row_values(), *backward.row_values()}
+        self._block_tokens = max(BLOCK_ELEMENTS // max(node.size for node in forward.row_values()), 1)
 
     def tape_costs(self) -> tuple[int, int]:
         """A block holds all its values at once, and those of its loop both step by step and joined."""
-        nodes = [node for node in ancestors(self._program.step.results()) if node.kind is Kind.ROW]
-        values = sum(node.nbytes for node in nodes if node.op != "view")
-        return values + PACKING_BYTES, len(nodes) * TENSOR_BYTES
+        values = sum(node.nbytes for node in self._nodes if node.op != "view")
+        return values + PACKING_BYTES, len(self._nodes) * TENSOR_BYTES
+
+    def drawback(self, layout: Layout) -> None:
+        return None
 
     def _stages_of(self, sweep: Sweep) -> _Stages:
         if sweep not in self._stages:
@@ -104,11 +119,11 @@ class StagedRunner:
     def forward(
         self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
     ) -> list[Tensor]:
-        sweep = self._program.forward
+        sweep = self._forward
         stages = self._stages_of(sweep)
         packing = Packing(layout, self._block_tokens, self._device)
-        shared = stages.shared(weights)
-        nodes = self._program.step.state
+        shared = stages.shared(weights, operands.constants, packing.order)
+        nodes = [entering for entering, _ in sweep.carry.values()]
         carry = [_Carry(_rows(leaf[packing.order], node)) for leaf, node in zip(operands.state, nodes)]
         fresh = [_rows(leaf[packing.order], node) for leaf, node in zip(operands.initial, nodes)] or [
             torch.zeros_like(c.active) for c in carry
@@ -143,8 +158,9 @@ class StagedRunner:
     ) -> Gradients:
         stages = self._stages_of(sweep)
         packing: Packing = tape.plan
-        shared = stages.shared(weights)
+        shared = stages.shared(weights, operands.constants, packing.order)
         sums = {node: torch.zeros(node.shape, dtype=node.dtype, device=self._device) for node in sweep.sums}
+        row_sums = [Slot(node.shape, node.dtype, self._device).zeros(layout.rows) for node in sweep.row_sums]
         carry: dict[int, _Carry] = {}
         initial_grads: dict[int, Tensor] = {}
 
@@ -173,11 +189,13 @@ class StagedRunner:
             _scatter(sweep, values, input_grads, block)
             for node, total in sums.items():
                 total += values[node]
+            for node, total in zip(sweep.row_sums, row_sums):
+                total.index_add_(0, block.columns, values[node])
         finished = stages.finish({**shared, **sums})
         state_grads = {position: grad.first(layout.rows)[packing.restore] for position, grad in carry.items()}
         initial_grads = {position: grad[packing.restore] for position, grad in initial_grads.items()}
         weight_grads = {position: finished[node] for position, node in sweep.weight_grads.items()}
-        return Gradients(weight_grads, state_grads, initial_grads)
+        return Gradients(weight_grads, state_grads, initial_grads, dict(enumerate(row_sums)))
 
 
 def _rows(tensor: Tensor, node: Node) -> Tensor:
@@ -186,8 +204,7 @@ def _rows(tensor: Tensor, node: Node) -> Tensor:
 
 def _gather(sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], block: Block) -> Values:
     values = {}
-    for node in sweep.inputs:
-        role, position = node.params
+    for node, (role, position) in sweep.inputs.items():
         sequence = roles[role][position]
         assert sequence is not None
         values[node] = _rows(sequence[block.times, block.columns], node)
@@ -195,9 +212,9 @@ def _gather(sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], 
 
 
 def _scatter(sweep: Sweep, values: Values, sequences: dict[int, Tensor], block: Block) -> None:
-    for position, sequence in sequences.items():
-        node = sweep.outputs[position]
-        sequence[block.times, block.columns] = values[node].reshape(len(block.columns), *sequence.shape[2:])
+    for position, node in sweep.outputs.items():
+        if (sequence := sequences.get(position)) is not None:
+            sequence[block.times, block.columns] = values[node].reshape(len(block.columns), *sequence.shape[2:])
 
 
 def _where(rows: Tensor | None, chosen: Tensor | int, other: Tensor) -> Tensor:

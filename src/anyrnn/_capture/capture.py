@@ -105,7 +105,8 @@ def _first_difference(first: Step, second: Step) -> Node | None:
         nodes = ancestors(step.results())
         order = {node: position for position, node in enumerate(nodes)}
         lines = [(n.op, [order[arg] for arg in n.args], repr(n.params), n.shape, n.dtype, n.kind) for n in nodes]
-        return nodes, [*lines, [node and order[node] for node in step.results()]]
+        noise = [(draw.node.params, draw.node.shape, draw.method, draw.args) for draw in step.noise]
+        return nodes, [*lines, [[node and order[node] for node in step.results()], noise]]
 
     (nodes, ours), (_, theirs) = spell(first), spell(second)
     return next((node for node, a, b in zip([*nodes, nodes[-1]], ours, theirs) if a != b), None)

@@ -9,16 +9,20 @@ from torch import Tensor, nn
 
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import gradients, take_step
+from anyrnn._cell.generator import drawing_again, random_state
+from anyrnn._cell.probe import MISFITS
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import trial
-from anyrnn._compiler.evaluate import Evaluator
-from anyrnn._compiler.ir import Step, ancestors
+from anyrnn._compiler.evaluate import Evaluator, Values
+from anyrnn._compiler.ir import Draw, Kind, Node, Step, ancestors
+from anyrnn._compiler.kinds import MIXES_ROWS
 from anyrnn._errors import NotFusable, first_line
 
 MAX_ROWS = 1024
 TOLERANCE = 3e-4
 # Rounding can tip one sample over a threshold; a real difference shows in every draw.
 DRAWS = 3
+FEW_ROWS = 5
 
 
 def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, step: Step, rows: int) -> None:
@@ -29,7 +33,9 @@ def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, ste
     ]
     by_id = dict(zip(map(id, weights), copies))
     nodes = [node for node in ancestors(step.results()) if node.op != "input"]
-    evaluator = Evaluator(nodes, signature.inputs[0].device)
+    device = signature.inputs[0].device
+    evaluator = Evaluator(nodes, device)
+    on_rows = [node for node in nodes if node.op == "torch" and any(arg.kind is Kind.ROW for arg in node.args)]
 
     def agrees(count: int, signed: bool) -> bool:
         inputs, state = (
@@ -37,6 +43,8 @@ def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, ste
         )
         for leaf, needed in zip(inputs + state, [*signature.inputs_need_grad, *step.next_state_grads]):
             leaf.requires_grad_(bool(needed))
+        with drawing_again(device, random_state(device) if step.noise else None):
+            noise = {draw.node: _drawn(draw, count, device) for draw in step.noise}
         stepped = take_step(run.cell, signature.form, inputs, state)
         results = stepped.outputs + stepped.state
         upstream_nodes = step.output_grads + step.next_state_grads
@@ -49,18 +57,27 @@ def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, ste
         for node, given in zip([*step.inputs, *step.state, *upstream_nodes], [*inputs, *state, *upstream]):
             if node is not None and given is not None:
                 values[node] = given.detach().reshape(count, *node.shape)
-        evaluator(values, count)
+        values = evaluator(values | noise, count)
+        for node in on_rows if count == FEW_ROWS else ():
+            if not _keeps_rows_apart(node, values, sampler):
+                raise NotFusable(f"{node.params.name} at {node.source} {MIXES_ROWS}")
         return all(
             _close(values[node] if node else None, tensor)
             for node, tensor in zip(step.results(), expected, strict=True)
         )
 
     with trial(cell, lambda tensor: by_id.get(id(tensor), tensor)) as run:
-        for count, signed in dict.fromkeys([(1, False), (1, True), (2, True), (min(max(rows, 1), MAX_ROWS), True)]):
+        trials = [(FEW_ROWS, False)] if on_rows else []
+        trials += [(1, False), (1, True), (2, True), (min(max(rows, 1), MAX_ROWS), True)]
+        for count, signed in dict.fromkeys(trials):
             batch = "one row" if count == 1 else f"{count} rows"
             try:
                 same = any(agrees(count, signed) for _ in range(DRAWS))
+            except NotFusable:
+                raise
             except Exception as error:
+                if signed and step.noise:  # made-up numbers need not be probabilities
+                    continue
                 raise NotFusable(f"it fails on {batch} ({first_line(error)})") from error
             if not same:
                 raise NotFusable(f"on {batch} it does not compute what it does on many")
@@ -68,11 +85,45 @@ def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, ste
         raise NotFusable(run.effect)
 
 
+def _drawn(draw: Draw, rows: int, device: torch.device) -> Tensor:
+    slot = Slot(draw.node.shape, draw.node.dtype, device)
+    noise: Tensor = getattr(slot.zeros(rows) if draw.node.kind is Kind.ROW else slot.zeros(), draw.method)(*draw.args)
+    return noise
+
+
+def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler) -> bool:
+    """An op that is left to torch must give each row what it gives that row alone, or else the sum of those."""
+    evaluate = Evaluator([node], values[node].device)
+
+    def holds(args: Values) -> bool:
+        alone = []
+        for row in range(FEW_ROWS):
+            own = {arg: value[row : row + 1] if arg.kind is Kind.ROW else value for arg, value in args.items()}
+            alone.append(evaluate(own, 1)[node])
+        together = evaluate(dict(args), FEW_ROWS)[node]
+        return _close(together, torch.cat(alone) if node.kind is Kind.ROW else torch.stack(alone).sum(0))
+
+    given = {arg: values[arg] for arg in node.args}
+    if not holds(given):
+        return False
+    # Once more, in case the rows happened to be alike. Integers beside floats may be indices that nothing checks.
+    rows = [arg for arg in node.args if arg.kind is Kind.ROW]
+    for arg in [arg for arg in rows if arg.dtype.is_floating_point or arg.dtype.is_complex] or rows:
+        shaken = sampler.rows(Slot(arg.shape, torch.float32, given[arg].device), FEW_ROWS)
+        given[arg] = given[arg] + shaken if arg.dtype.is_floating_point else (shaken > 0.5).to(arg.dtype)
+    try:
+        return holds(given)
+    except MISFITS:
+        return True
+
+
 def _close(found: Tensor | None, expected: Tensor | None) -> bool:
     if found is None or expected is None:
         return found is expected or not (expected if found is None else found).any()  # type: ignore[union-attr]
     if found.numel() != expected.numel():
         return False
+    if expected.is_complex():
+        found, expected = (torch.view_as_real(side.detach().resolve_conj()) for side in (found, expected))
     found, expected = found.reshape(-1).cpu().double(), expected.detach().reshape(-1).cpu().double()
     finite = expected.isfinite()
     if not torch.equal(finite, found.isfinite()):

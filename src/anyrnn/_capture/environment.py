@@ -85,7 +85,7 @@ def watching_draws() -> Iterator[list[str]]:
 
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, args, kwargs or {}):
+            if draws(func, args, kwargs or {}):
                 drawn.append(func.overloadpacket.__name__)
             return func(*args, **kwargs or {})
 
@@ -93,8 +93,10 @@ def watching_draws() -> Iterator[list[str]]:
         yield drawn
 
 
-def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Ops such as attention are marked as random even when their dropout is off."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
     given = {argument.name: argument.default_value for argument in op._schema.arguments}
     given.update(zip(list(given), args), **kwargs)
     return all(given.get(name, True) not in (0, False) for name in ("dropout_p", "dropout", "train", "training"))

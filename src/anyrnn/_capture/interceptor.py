@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -20,7 +22,6 @@ class Interceptor(TorchFunctionMode):
             Tensor.data.__set__: "assigning to .data",  # type: ignore[attr-defined]
             Tensor.register_hook: "register_hook",
             Tensor.retain_grad: "retain_grad",
-            torch.nn.functional.one_hot: "the range check of one_hot",
             Tensor.numpy: ".numpy()",
             Tensor.__array__: "converting a tensor to NumPy",
             Tensor.__repr__: "printing a tensor",
@@ -28,6 +29,15 @@ class Interceptor(TorchFunctionMode):
         }
     )
 
+    _CHECKS_APART = types.MappingProxyType(
+        {
+            torch.linalg.solve: torch.linalg.solve_ex,
+            torch.linalg.cholesky: torch.linalg.cholesky_ex,
+            **dict.fromkeys((torch.linalg.inv, torch.inverse, Tensor.inverse), torch.linalg.inv_ex),
+        }
+    )
+
+    _ATTENDS = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
     _ASKS_AUTOGRAD = (Tensor.requires_grad.__get__, Tensor.grad_fn.__get__)  # type: ignore[attr-defined, union-attr]
 
     def __init__(self, recorder: Recorder, stand_ins: dict[int, Tensor]) -> None:
@@ -46,4 +56,16 @@ class Interceptor(TorchFunctionMode):
             raise self._recorder.refuse("asking whether a tensor requires grad", "may differ from step to step")
         if self._stand_ins:
             args, kwargs = tree_map_only(Tensor, lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs))
-        return func(*args, **kwargs or {})
+        if func in self._ATTENDS:  # its fused kernels are opaque
+            with sdpa_kernel(SDPBackend.MATH):
+                return func(*args, **kwargs or {})
+        if func in self._CHECKS_APART:  # a check of its own has no result, and would be lost
+            return self._CHECKS_APART[func](*args, **kwargs or {}, check_errors=True)[0]
+        return (_one_hot if func is functional.one_hot else func)(*args, **kwargs or {})
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """On fake tensors, torch leaves out the check of the range."""
+    if num_classes < 0:
+        return functional.one_hot(input)
+    return input.new_zeros(*input.shape, num_classes).scatter(-1, input.unsqueeze(-1), 1)

@@ -10,10 +10,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from anyrnn._capture import torch_calls
+from anyrnn._capture.environment import draws
 from anyrnn._capture.frames import users_line
-from anyrnn._capture.rules import RULES, STRUCTURAL, Result
+from anyrnn._capture.rules import RANDOM, RULES, STRUCTURAL, NoKernel, Result
 from anyrnn._capture.traced import Batch, Traced
-from anyrnn._compiler.ir import Argument, Kind, TorchCall
+from anyrnn._compiler.ir import Kind
 from anyrnn._compiler.ops import POINTWISE
 from anyrnn._errors import NotFusable, dtype_name
 
@@ -21,8 +23,10 @@ MAX_LITERAL = 4096
 
 _ROW_DTYPES = (torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _QUERIES = ("device", "layout", "size", "stride", "dim", "numel", "sym_size", "sym_stride", "sym_numel")
-# Linear in whichever one argument is a sum over rows; they turn up in the gradients of derived weights.
-_LINEAR_IN_ONE = ("mm", "mv", "bmm", "dot", "tril", "triu", "diagonal", "diag_embed", "flip")
+# Rules that hold for complex numbers. Other ops on those are left to torch.
+_FOR_COMPLEX = (STRUCTURAL | {"sum"}) - {"_conj", "conj_physical", "full", "full_like", "new_full", "fill"}
+# torch's own kernels for these are far faster than their decompositions.
+_SPATIAL = ("conv", "pool", "upsample", "im2col", "col2im", "_pad", "grid_sampler", "embedding", "unfold")
 
 
 class Recorder(FakeTensorMode):
@@ -36,6 +40,8 @@ class Recorder(FakeTensorMode):
         self._traced: dict[int, tuple[Tensor, Traced]] = {}
         self._lines: dict[int, str] = {}  # by the sequence number of an autograd node
         self._outer: str | None = None  # the op being decomposed
+        self._inside = False  # of a decomposition, which is left to torch as a whole or not at all
+        self._in_backward = False
         self._faking = False  # the ops that torch runs to find a result's shape are not the cell's
 
     def fake(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +53,7 @@ class Recorder(FakeTensorMode):
             self._faking = False
 
     def bind(self, fake: Tensor, traced: Traced) -> None:
-        if traced.axis is not None and fake.dtype not in _ROW_DTYPES:
+        if traced.axis is not None and fake.dtype not in _ROW_DTYPES and not fake.is_complex():
             raise NotFusable(f"computes in {dtype_name(fake.dtype)}")
         assert (traced.full_shape, traced.dtype) == (fake.shape, fake.dtype), (traced, fake)
         self._traced[id(fake)] = fake, traced
@@ -84,7 +90,7 @@ class Recorder(FakeTensorMode):
             return super().__torch_dispatch__(func, types, args, kwargs or {})
         if self._outer is not None:
             return self._lower(func, name, args, kwargs or {})
-        in_backward = self.locate()
+        self._in_backward = self.locate()
         self._outer = name
         try:
             return self._lower(func, name, args, kwargs or {})
@@ -92,68 +98,80 @@ class Recorder(FakeTensorMode):
             shown = (
                 "reading a tensor's value (.item(), or a tensor in an `if`)" if name == "_local_scalar_dense" else name
             )
-            raise self.refuse(f"{shown}{' in backward' if in_backward else ''}", why) from None
+            raise self.refuse(f"{shown}{' in backward' if self._in_backward else ''}", why) from None
         finally:
             self._outer = None
 
     def _lower(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name in ("lift_fresh", "lift_fresh_copy"):
             return self._literal(func, args[0])
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            raise NotFusable("draws random numbers")
         if torch.Tag.data_dependent_output in func.tags:
             raise NotFusable("makes the step depend on the data")
-        if torch.Tag.dynamic_output_shape in func.tags:
+        if torch.Tag.dynamic_output_shape in func.tags and name not in RULES and not _is_shorthand(func):
+            raise NotFusable("gives a result whose size depends on the data")
+        # A value here has only its flat order, which is that of its memory only if it is contiguous.
+        in_order = name == "as_strided" and args[0].is_contiguous() and not args[0].storage_offset()
+        if func._schema.is_mutable or ("as_strided" in name and not in_order):
             raise NotFusable("has no kernel")
-        if func.namespace not in ("aten", "prims") or func._schema.is_mutable or "as_strided" in name:
-            raise NotFusable("has no kernel")
-        traced_args, traced_kwargs = tree_map_only(Tensor, self.lookup, (args, kwargs))
-        operands = [leaf for leaf in tree_leaves((traced_args, traced_kwargs)) if isinstance(leaf, Traced)]
-        kinds = [operand.node.kind for operand in operands]
-        on_weights = Kind.ROW not in kinds and _may_go_to_torch(name, kinds)
         # Rules are written for the overloads that reach a device, and not for the shorthands of those.
-        if _is_shorthand(func) or (not on_weights and name not in RULES):
+        if _is_shorthand(func):
             return self._decompose(func, args, kwargs)
-
+        traced: tuple[Any, Any] = tree_map_only(Tensor, self.lookup, (args, kwargs))
+        kinds = [leaf.node.kind for leaf in tree_leaves(traced) if isinstance(leaf, Traced)]
+        if name == "index" and any(index is not None and index.dtype is torch.bool for index in args[1]):
+            raise NotFusable("gives a result whose size depends on the data")
         result = self.fake(func, *args, **kwargs)
         fakes = [result] if isinstance(result, Tensor) else result
         if not isinstance(fakes, (tuple, list)) or not all(isinstance(fake, Tensor | None) for fake in fakes):
             raise NotFusable("has no kernel")
-        if operands and name == "_to_copy" and fakes[0].device != args[0].device:
+        if not (fakes := [fake for fake in fakes if fake is not None]):
+            raise NotFusable("has no kernel")
+        if kinds and name == "_to_copy" and fakes[0].device != args[0].device:
             raise NotFusable("moves a tensor to another device")
-        if on_weights and name not in STRUCTURAL:
-            lowered = self._leave_to_torch(func, traced_args, traced_kwargs, result)
-        else:
-            out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname)
-            lowered = RULES[name](out, *traced_args, **traced_kwargs)
-        present = [fake for fake in fakes if fake is not None]
-        for fake, traced in zip(present, [lowered] if isinstance(lowered, Traced) else lowered, strict=True):
-            self.bind(fake, traced)
+
+        out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname)
+        is_complex = any(leaf.is_complex() for leaf in tree_leaves((args, fakes)) if isinstance(leaf, Tensor))
+        known = func.namespace in ("aten", "prims") and not (is_complex and name not in _FOR_COMPLEX)
+        try:
+            if draws(func, args, kwargs):
+                lowered = self._draw(name, out, *traced)
+            elif torch_calls.is_on_weights(name, kinds) and not (known and name in STRUCTURAL):
+                lowered = torch_calls.on_weights(self.batch, func, *traced, result)
+            elif known and name in RULES:
+                lowered = RULES[name](out, *traced[0], **traced[1])
+            elif known and not any(part in name for part in _SPATIAL):
+                return self._decompose(func, args, kwargs)
+            else:
+                raise NoKernel
+        except NotFusable as why:
+            # A rule knows its op. A decomposition may only look as if it mixed the rows.
+            final = name in RULES and known and not isinstance(why, NoKernel)
+            if final or Kind.ROW not in kinds or draws(func, args, kwargs) or self._inside:
+                raise
+            lowered = torch_calls.on_rows(self.batch, func, *traced, result, self._in_backward)
+        for fake, value in zip(fakes, [lowered] if isinstance(lowered, Traced) else lowered, strict=True):
+            self.bind(fake, value)
         return result
+
+    def _draw(self, name: str, out: Result, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name not in RANDOM or self._in_backward:
+            raise NotFusable("draws random numbers in a way that only the loop can")
+        if kwargs.pop("generator", None) is not None:
+            raise NotFusable("draws random numbers from a generator of its own")
+        return RANDOM[name](out, *args, **kwargs)
 
     def _decompose(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self:
-            decomposition = func.decompose if _is_shorthand(func) else decomposition_table.get(func)
-            result = NotImplemented if decomposition is None else decomposition(*args, **kwargs)
+        shorthand, inside = _is_shorthand(func), self._inside
+        self._inside = inside or not shorthand
+        try:
+            with self:
+                decomposition = func.decompose if shorthand else decomposition_table.get(func)
+                result = NotImplemented if decomposition is None else decomposition(*args, **kwargs)
+        finally:
+            self._inside = inside
         if result is NotImplemented:
-            raise NotFusable("has no kernel")
+            raise NoKernel
         return result
-
-    def _leave_to_torch(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Traced]:
-        nodes = []
-
-        def place(operand: Traced) -> Argument:
-            nodes.append(operand.node)
-            return Argument(len(nodes) - 1, operand.shape)
-
-        args, kwargs = tree_map_only(Traced, place, (args, kwargs))
-        lowered = []
-        for position, fake in [(None, result)] if isinstance(result, Tensor) else enumerate(result):
-            if fake is None:  # a gradient that was not asked for
-                continue
-            node = self.batch.graph.torch_call(TorchCall(func, args, kwargs, position), nodes, fake.shape, fake.dtype)
-            lowered.append(Traced(self.batch, node, tuple(fake.shape), None))
-        return lowered
 
     def _literal(self, func: Any, real: Tensor) -> Any:
         """`torch.tensor(...)` inside the cell."""
@@ -168,16 +186,9 @@ class Recorder(FakeTensorMode):
             self.bind(fake, self.batch.full((), cast(float, values), real.dtype))
             return fake
         options = {"dtype": real.dtype, "device": real.device}
-        self.bind(fake, self._leave_to_torch(torch.tensor, (values,), options, fake)[0])
+        self.bind(fake, torch_calls.on_weights(self.batch, torch.tensor, (values,), options, fake)[0])
         return fake
 
 
 def _is_shorthand(func: Any) -> bool:
     return bool(func._can_decompose() and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU))
-
-
-def _may_go_to_torch(name: str, kinds: list[Kind]) -> bool:
-    """A sum over rows may pass only through an op that is linear in it, as each of torch's derivatives is."""
-    if Kind.SUMMED not in kinds or name in _LINEAR_IN_ONE:
-        return True
-    return name.endswith(("_backward", "_backward_data")) and Kind.SUMMED not in kinds[1:]

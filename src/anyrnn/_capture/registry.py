@@ -51,6 +51,9 @@ class Profile:
                     _remember(self._zero_states, key, found, MAX_SIGNATURES)
         return found
 
+    def knows(self, signature: Signature) -> bool:
+        return signature in self._captures
+
     def capture(self, cell: nn.Module, weights: list[Tensor], signature: Signature, rows: int) -> Capture:
         found = self.obstacle or self._captures.get(signature)
         if found is None:

@@ -11,6 +11,7 @@ from anyrnn._cell.samples import Slot
 class Signature(NamedTuple):
     form: Form
     inputs: tuple[Slot, ...]
+    constants: int  # so many of the inputs, the last, are the same at every step
     state: tuple[Slot, ...]
     grad_enabled: bool
     differentiable: bool  # grad is enabled, and some tensor requires it

@@ -21,7 +21,7 @@ from anyrnn._cell.samples import Slot
 from anyrnn._cell.sandbox import trial
 from anyrnn._compiler.graph import Graph
 from anyrnn._compiler.ir import Kind, Node, Step
-from anyrnn._errors import NotFusable, first_line
+from anyrnn._errors import NotFusable, dtype_name, first_line
 from anyrnn._tree import Structure
 
 
@@ -34,7 +34,8 @@ class Trace(NamedTuple):
 
 
 def trace(cell: nn.Module, weights: dict[str, Tensor], signature: Signature, rows: int) -> Trace:
-    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device))
+    counts = {"weights": len(weights), "inputs": len(signature.inputs)}
+    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device, counts))
     tracer = _Tracer(recorder, signature)
     stand_ins: dict[int, Tensor] = {}
     try:
@@ -69,6 +70,8 @@ class _Tracer:
         """A new tensor for every leaf: one given twice would make two inputs of the step into one."""
         shape, axis = (slot.features, None) if role == "weights" else ((1, *slot.features), 0)
         try:
+            if slot.dtype.is_complex and axis is not None:
+                raise NotFusable(f"takes or gives {dtype_name(slot.dtype)} numbers")
             node = self._batch.graph.input(role, position, shape, slot.dtype)
             traced = Traced(self._batch, node, shape, axis)
             with disable_functional_mode():
@@ -156,5 +159,7 @@ class _Tracer:
             weight_grads=grads[: len(weights)],
             input_grads=grads[len(weights) : len(weights) + len(inputs)],
             state_grads=grads[len(weights) + len(inputs) :],
+            context=self._nodes(inputs[len(inputs) - signature.constants :]),
+            noise=self._batch.noise,
         )
         return Trace(self._batch.graph, step, stepped.structure, tuple(map(Slot.of, stepped.outputs)), read)

@@ -6,20 +6,21 @@ when that number divides it. Each method is the op as it would be on one row, wi
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Kind, Node, Shape
+from anyrnn._compiler.ir import Check, Draw, Kind, Node, Shape, TorchCall
 from anyrnn._compiler.kinds import MIXES_ROWS
 from anyrnn._compiler.ops import REDUCTIONS
+from anyrnn._compiler.time import is_wide
 from anyrnn._compiler.views import Layout, dense_strides, squeeze
 from anyrnn._errors import NotFusable
 
-# Up to this many slices are combined one by one, which reads memory in order; more are transposed first.
-_MAX_SLICES_COMBINED = 16
+# Up to this many slices are combined one by one, as pointwise work.
+_MAX_SLICES_COMBINED = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Batch:
     graph: Graph
     rows: int
     device: torch.device
+    counts: dict[str, int]  # of the weights and of the inputs
+    noise: list[Draw] = field(default_factory=list)
 
     def split(self, shape: Sequence[int]) -> tuple[Shape, int | None]:
         """A tensor's shape as that of one row, and its row axis."""
@@ -48,7 +51,8 @@ class Traced:
     batch: Batch
     node: Node
     shape: Shape  # as it would be for one row
-    axis: int | None  # has the rows as its outermost factor; None for a shared or summed value
+    axis: int | None  # has the rows as a factor; None for a shared or summed value
+    lead: int = 1  # the factor of that axis that is outside the rows, as in `[S, rows]` flattened
 
     @property
     def graph(self) -> Graph:
@@ -68,18 +72,25 @@ class Traced:
             raise NotFusable(MIXES_ROWS)
         return dim
 
+    def node_axis(self, dim: int) -> int:
+        return len(squeeze(self.shape[:dim]))
+
     def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int, axis: int | None) -> "Traced":
         node = self.graph.view(self.node, Layout(tuple(shape), tuple(strides), offset))
-        return Traced(self.batch, node, tuple(shape), axis)
+        return Traced(self.batch, node, tuple(shape), axis, self.lead)
 
     def to(self, dtype: torch.dtype) -> "Traced":
         return replace(self, node=self.graph.cast(self.node, dtype))
 
     def reshape(self, full_shape: Sequence[int]) -> "Traced":
         shape, axis = (tuple(full_shape), None) if self.axis is None else self.batch.split(full_shape)
-        if self.axis is not None and (axis is None or math.prod(shape[:axis]) != math.prod(self.shape[: self.axis])):
+        reshaped = self._view(shape, dense_strides(shape), 0, axis)
+        if self.axis is None or (axis is not None and self.node.op == "const"):
+            return reshaped
+        lead, rest = divmod(math.prod(self.shape[: self.axis]) * self.lead, math.prod(shape[:axis]) or 1)
+        if axis is None or rest or not lead or shape[axis] % lead:
             raise NotFusable(MIXES_ROWS)
-        return self._view(shape, dense_strides(shape), 0, axis)
+        return replace(reshaped, lead=lead)
 
     def permute(self, order: Sequence[int]) -> "Traced":
         order = [dim % len(self.shape) for dim in order]
@@ -127,23 +138,31 @@ class Traced:
         count, stride = self.shape[dim], dense_strides(self.shape)[dim]
         shape = (*self.shape[:dim], 1, *self.shape[dim + 1 :])
         kept = Layout(shape, dense_strides(self.shape)).squeezed()
-        if stride > 1 and count <= _MAX_SLICES_COMBINED:
+        if count == 1:
+            return self
+        if op == "sum" and self.node.op == "mul" and is_wide(self.node):
+            node = self.graph.reduce("dot", self.node_axis(dim), *self.node.args)
+        elif stride > 1 and 0 < count <= _MAX_SLICES_COMBINED:
             node, *others = [self.graph.view(self.node, kept._replace(offset=i * stride)) for i in range(count)]
             for other in others:
                 node = self.graph.pointwise(REDUCTIONS[op], node, other)
         else:
-            moved = self.graph.view(self.node, Layout((*kept.shape, count), (*kept.strides, stride)))
-            node = self.graph.reduce(op, moved, squeeze(shape))
-        return Traced(self.batch, node, shape, self.axis)
+            node = self.graph.reduce(op, self.node_axis(dim), self.node)
+        return replace(self, node=node, shape=shape)
 
     def mm(self, other: "Traced") -> "Traced":
         (m, k), n = self.shape, other.shape[1]
         match self.axis, other.axis:
+            # Each row has many vectors, as in attention, and the weight only one.
+            case 0, None if m > 1 and 1 in (k, n) and other.node.kind is Kind.SHARED:
+                return self * other if k == 1 else (self * other.transpose(0, 1)).reduce("sum", [1])
+            case 1, 0 if k > 1 and 1 in (m, n):
+                return (self.transpose(0, 1) * other).reduce("sum", [0]).reshape((m, n))
             case 0, None:
-                return Traced(self.batch, self.graph.matmul(self.node, other.node, m, k, n), (m, n), 0)
+                return replace(self, node=self.graph.matmul(self.node, other.node, m, k, n), shape=(m, n))
             case None, 1:
                 return other.transpose(0, 1).mm(self.transpose(0, 1)).transpose(0, 1)
-            case 1, 0:
+            case 1, 0 if _common_lead([self, other]):
                 node = self.graph.outer(self.transpose(0, 1).node, other.node, k, m, n)
                 return Traced(self.batch, node, (m, n), None)
         raise NotFusable(MIXES_ROWS)
@@ -177,7 +196,27 @@ def pointwise(op: str, *operands: Any, dtype: torch.dtype | None = None) -> Trac
         # A weight stays shared, so that nothing holds a copy of it for each row.
         nodes.append(node.args[0] if operand.axis is None and axis is not None and node.op == "copy" else node)
     node = batch.graph.pointwise(op, *nodes)
-    return Traced(batch, node if axis is None else batch.graph.for_each_row(node), shape, axis)
+    return Traced(batch, node if axis is None else batch.graph.for_each_row(node), shape, axis, _common_lead(tensors))
+
+
+def _common_lead(tensors: Sequence[Traced]) -> int:
+    leads = {tensor.lead for tensor in tensors if tensor.axis is not None and tensor.node.op != "const"}
+    if len(leads) > 1:
+        raise NotFusable(MIXES_ROWS)
+    return leads.pop() if leads else 1
+
+
+def checked(ok: Traced, value: Traced, check: Check) -> Traced:
+    return replace(value, node=value.graph.checked(ok.node, value.node, check))
+
+
+def positions(x: Traced, dim: int, per_row: bool = False) -> Traced:
+    """0, 1, 2, ... along `dim`, ready to broadcast against `x`. With `per_row`, each row is its own row 0."""
+    shape = tuple(size if axis == dim % len(x.shape) else 1 for axis, size in enumerate(x.full_shape))
+    if per_row and dim == x.axis:
+        return x.batch.full(shape, 0, torch.int64)
+    call = TorchCall(torch.ops.aten.arange.default, (x.shape[x.feature_axis(dim)],), {"device": x.batch.device})
+    return Traced(x.batch, x.graph.torch_call(call, [], shape, torch.int64), shape, None)
 
 
 def cat(parts: Sequence[Traced], dim: int) -> Traced:
@@ -189,4 +228,4 @@ def cat(parts: Sequence[Traced], dim: int) -> Traced:
     dim = first.feature_axis(dim)
     shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
     node = first.graph.cat([part.node for part in parts], math.prod(shape[:dim]), shape)
-    return Traced(first.batch, node, shape, first.axis)
+    return Traced(first.batch, node, shape, first.axis, _common_lead(parts))

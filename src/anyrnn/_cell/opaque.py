@@ -21,6 +21,8 @@ TRUSTED = (
     *(types.EllipsisType, types.NotImplementedType, types.CodeType, types.UnionType, types.GenericAlias),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, re.Pattern, pathlib.PurePath),
     *(torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.dtype),
+    # Registered ops, which a trace sees for what they are.
+    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef),
 )
 
 

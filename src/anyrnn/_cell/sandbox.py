@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from anyrnn._cell.derived import uncached
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.watch import Watch
 
@@ -46,7 +47,7 @@ def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
     ]
     accelerated = {tensor.device for tensor in watch.tensors.values() if tensor.is_cuda}
     try:
-        with torch.random.fork_rng(list(accelerated)):
+        with torch.random.fork_rng(list(accelerated)), uncached():
             yield run
     finally:
         for (name, value, keys), before in zip(watch.mutables, contents):

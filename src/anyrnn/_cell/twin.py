@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from anyrnn._cell.call import gradients, graph_of
+from anyrnn._cell.derived import is_caching, uncached
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.sandbox import get_draws, set_draws
 from anyrnn._cell.surroundings import Surroundings, same, without_gradient_hooks
@@ -116,7 +117,7 @@ class Twin:
             list(map(set_draws, self._generators, moment.draws))
             with (
                 self._surroundings.as_they_were(),
-                _parametrizations_uncached(),
+                uncached(),
                 torch.set_grad_enabled(grad),
                 torch.autocast(*self._autocast, cache_enabled=False),
             ):
@@ -175,21 +176,11 @@ def _values(module: nn.Module) -> Iterator[tuple[_Place, Any]]:
 def _require_copyable(module: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         raise ValueError("the model has lazy parameters, which cannot be copied for backward; run it once first")
-    if parametrize._cache_enabled and any(map(parametrize.is_parametrized, module.modules())):
+    if is_caching() and any(map(parametrize.is_parametrized, module.modules())):
         raise ValueError(
-            "memory= and fold cannot run a parametrised model inside parametrize.cached(), whose weights would lose "
-            "their graph; call them outside that block"
+            "fold, and memory= on the reference loop, cannot run a parametrised model inside parametrize.cached(), "
+            "whose weights would lose their graph; call them outside that block"
         )
-
-
-@contextlib.contextmanager
-def _parametrizations_uncached() -> Iterator[None]:
-    """A copy would be handed the original's cached weights."""
-    enabled, parametrize._cache_enabled = parametrize._cache_enabled, 0
-    try:
-        yield
-    finally:
-        parametrize._cache_enabled = enabled
 
 
 def _gpus() -> range:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from anyrnn._compiler.ir import Kind, Node, Shape, TorchCall
+from anyrnn._compiler.ir import Check, Kind, Node, TorchCall
 from anyrnn._compiler.kinds import MIXES_ROWS, result_kind
-from anyrnn._compiler.ops import POINTWISE, REDUCTIONS
+from anyrnn._compiler.ops import POINTWISE, READ_DENSELY
 from anyrnn._compiler.views import Layout, squeeze
 from anyrnn._errors import NotFusable
 
@@ -53,9 +53,9 @@ class Graph:
     def const(self, value: float, shape: Sequence[int], dtype: torch.dtype, kind: Kind = Kind.SHARED) -> Node:
         if dtype is torch.bool:
             value = bool(value)
-        elif dtype.is_floating_point:
+        elif dtype.is_floating_point or dtype.is_complex:
             value = float(value)
-        elif dtype.is_complex or not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
+        elif not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
             raise NotFusable(f"uses the constant {value} as {dtype}")
         else:
             value = int(value)
@@ -122,6 +122,9 @@ class Graph:
             source = self.pointwise("copy", source)
         elif _is_flat_cat(source) and (simpler := self._view_of_parts(source, layout)) is not None:
             return simpler
+        elif _is_outer_product(source) and not layout.is_dense and math.prod(layout.shape) == source.size:
+            # Multiplying in the new order costs nothing, and transposing the product would.
+            return self.pointwise("mul", *(self.view(arg, layout) for arg in source.args))
         return self._node("view", [source], layout, layout.shape, source.dtype)
 
     def _view_of_parts(self, joined: Node, layout: Layout) -> Node | None:
@@ -151,11 +154,26 @@ class Graph:
             return self.const(0, shape, parts[0].dtype, kind)
         return self._node("cat", parts, outer, shape, parts[0].dtype, kind)
 
-    def reduce(self, op: str, source: Node, kept: Shape) -> Node:
-        """Reduces what remains of `source` behind its leading dimensions `kept`."""
-        count = source.size // math.prod(kept)
-        source = self.reshape(source, (*kept, count))
-        return source if count == 1 else self._node(op, [source], None, kept, source.dtype)
+    def reduce(self, op: str, axis: int, *args: Node) -> Node:
+        shape = args[0].shape
+        return self._node(op, args, axis, shape[:axis] + shape[axis + 1 :], args[0].dtype)
+
+    def running(self, op: str, axis: int, source: Node) -> Node:
+        return self._node(op, [self.dense(source)], axis, source.shape, source.dtype)
+
+    def take(self, source: Node, index: Node, width: int, shape: Sequence[int]) -> Node:
+        args = [self.dense(source), self.dense(index)]
+        return self._node("take", args, (source.size // width, width), shape, source.dtype)
+
+    def put(self, rows: Node, index: Node, width: int, shape: Sequence[int]) -> Node:
+        args = [self.dense(self.for_each_row(rows) if index.kind is Kind.ROW else rows), self.dense(index)]
+        return self._node("put", args, (math.prod(shape) // width, width), shape, rows.dtype)
+
+    def checked(self, ok: Node, value: Node, check: Check) -> Node:
+        return self._node("checked", [ok, value], check, value.shape, value.dtype)
+
+    def steps(self, *factors: Node) -> Node:
+        return self._node("steps", factors, None, factors[0].shape, factors[0].dtype, Kind.ROW)
 
     def matmul(self, rows: Node, weight: Node, m: int, k: int, n: int) -> Node:
         if weight.kind is not Kind.SHARED:
@@ -168,8 +186,10 @@ class Graph:
     def total(self, rows: Node) -> Node:
         return self._node("total", [self.dense(rows)], None, rows.shape, rows.dtype)
 
-    def torch_call(self, call: TorchCall, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype) -> Node:
-        return self._node("torch", args, call, shape, dtype)
+    def torch_call(
+        self, call: TorchCall, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype, kind: Kind | None = None
+    ) -> Node:
+        return self._node("torch", args, call, shape, dtype, kind)
 
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
         """The op of `node` on other arguments."""
@@ -180,9 +200,13 @@ class Graph:
             return self.cat(args, node.params, node.shape)
         if node.op in POINTWISE and node.op != "cast":
             return self.pointwise(node.op, *args)
-        if node.op != "torch" and node.op not in REDUCTIONS:
+        if node.op in READ_DENSELY:
             args = [self.dense(arg) if arg.kind is Kind.ROW else arg for arg in args]
-        return self._node(node.op, args, node.params, node.shape, node.dtype)
+        return self._node(node.op, args, node.params, node.shape, node.dtype, node.kind if node.op == "torch" else None)
+
+
+def _is_outer_product(node: Node) -> bool:
+    return node.op == "mul" and all(arg.is_broadcast for arg in node.args)
 
 
 def _is_flat_cat(node: Node) -> bool:

@@ -10,11 +10,18 @@ order, which is all that views, joins and products refer to.
 | a name in POINTWISE | same shape |                | element by element                                |
 | view                | source     | `Layout`       | slice, transpose, broadcast or reshape            |
 | cat                 | parts      | outer          | each part as `[outer, -1]`, joined side by side   |
-| a name in REDUCTIONS| source     |                | over the last dimension                           |
+| a name in REDUCTIONS| source     | axis           | over that dimension; `dot` sums a product of two  |
+| cumsum, cumprod     | source     | axis           | along that dimension                              |
+| take                | from, index| entries, width | rows of `from` as `[entries, width]`              |
+| put                 | rows, index| entries, width | the reverse: rows added into zeros                |
+| checked             | ok, value  | `Check`        | the value, or an error unless `ok`                |
 | matmul              | row, shared| m, k, n        | `[m, k] @ [k, n]`                                 |
 | outer               | row, row   | m, k, n        | `[m, k].T @ [m, n]`, summed over rows             |
 | total               | row        |                | summed over rows                                  |
-| torch               | any        | `TorchCall`    | an op left to torch; never on rows                |
+| steps               | row [, row]|                | it, or their product, summed over a row's steps   |
+| torch               | any        | `TorchCall`    | an op left to torch                               |
+
+The index of `take` and `put` is always in range: it is computed from positions and `checked` values.
 """
 
 import enum
@@ -63,6 +70,10 @@ class Node:
         """The node whose memory this one reads."""
         return self.args[0] if self.op == "view" else self
 
+    @property
+    def is_broadcast(self) -> bool:
+        return self.op == "view" and 0 in self.params.strides
+
     def equals(self, value: float) -> bool:
         return self.op == "const" and bool(self.params == value)
 
@@ -77,6 +88,19 @@ class Argument(NamedTuple):
 
     position: int
     shape: Shape
+    axis: int | None = None  # of the rows, which multiply the size there
+
+
+class Rows(NamedTuple):
+    """In a `TorchCall`, a size that is a multiple of the number of rows."""
+
+    factor: int
+
+
+class Check(NamedTuple):
+    error: type[Exception]
+    message: str
+    harmless: int  # what a kernel goes on with until it can raise
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,9 +109,23 @@ class TorchCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: int | None = None  # which one, if there are several
+    outer: int = 1  # the product of the result's sizes before its rows
+    linear: bool = False  # in the node's first argument, as a derivative is
+
+    @property
+    def name(self) -> str:
+        return str(self.function.__name__).partition(".")[0]
 
     def __repr__(self) -> str:
         return f"{self.function}{self.args}{self.kwargs or ''}{'' if self.result is None else [self.result]}"
+
+
+class Draw(NamedTuple):
+    """Noise for one step: `getattr(empty, method)(*args)`, for each row or, if `node` is shared, for all."""
+
+    node: Node
+    method: str
+    args: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -106,6 +144,10 @@ class Step:
     weight_grads: list[Node | None]
     input_grads: list[Node | None]
     state_grads: list[Node | None]
+    # The inputs that stay the same over a row's steps. They come last.
+    context: list[Node]
+    # In the order that it is drawn. Its nodes are further weights and inputs, in the positions behind those.
+    noise: list[Draw]
 
     def results(self) -> list[Node | None]:
         return [*self.outputs, *self.next_state, *self.weight_grads, *self.input_grads, *self.state_grads]

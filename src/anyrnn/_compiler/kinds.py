@@ -18,14 +18,15 @@ def result_kind(op: str, args: Sequence[Node]) -> Kind:
     if Kind.ROW in kinds:
         raise NotFusable(MIXES_ROWS)
     # Backends add up all steps before they apply such an op, which is right only if it is linear.
-    if not _is_linear(linearity(op), args):
+    if not is_linear(linearity(op), args, [arg.kind is Kind.SUMMED for arg in args]):
         raise NotFusable(f"{MIXES_ROWS}: it is not linear in a sum over them")
     return Kind.SUMMED
 
 
-def _is_linear(linear: Linear, args: Sequence[Node]) -> bool:
-    summed = [position for position, arg in enumerate(args) if arg.kind is Kind.SUMMED]
-    homogeneous = [arg.kind is Kind.SUMMED or arg.equals(0) for arg in args]
+def is_linear(linear: Linear, args: Sequence[Node], chosen: Sequence[bool]) -> bool:
+    """In the chosen arguments together, while the others stay as they are."""
+    summed = [position for position, flag in enumerate(chosen) if flag]
+    homogeneous = [flag or arg.equals(0) for arg, flag in zip(args, chosen)]
     match linear:
         case Linear.JOINTLY:
             return all(homogeneous)

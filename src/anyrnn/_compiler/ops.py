@@ -1,6 +1,7 @@
 """The tables of primitive ops. A backend implements these and nothing else."""
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ POINTWISE: dict[str, Pointwise] = {
     "neg": Pointwise(torch.neg, True, Linear.JOINTLY),
     "mul": Pointwise(torch.mul, True, Linear.EACH),
     "div": Pointwise(torch.div, False, Linear.FIRST),
+    "quotient": Pointwise(functools.partial(torch.div, rounding_mode="trunc")),  # of integers
     "where": Pointwise(torch.where, True, Linear.BRANCHES),
     **{name: Pointwise(getattr(torch, name), cheap=True, compares=True) for name in COMPARISONS},
     **{name: Pointwise(getattr(torch, name), cheap=True) for name in _CHEAP + _BITWISE},
@@ -48,10 +50,15 @@ POINTWISE: dict[str, Pointwise] = {
 }
 
 # Each reduction, and the pointwise op that combines two of its elements.
-REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
+REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum", "dot": "add"}
+RUNNING = {"cumsum": "add", "cumprod": "mul"}
+# These take whole rows from memory, and so are not fused with their neighbours.
+READ_DENSELY = ("matmul", "outer", "total", "take", "put", *RUNNING)
 
 _LINEAR = {
-    **dict.fromkeys(("view", "cat", "sum"), Linear.JOINTLY),
+    **dict.fromkeys(("view", "cat", "sum", "cumsum"), Linear.JOINTLY),
+    **dict.fromkeys(("take", "put", "matmul"), Linear.FIRST),
+    "dot": Linear.EACH,
     "torch": Linear.EACH,  # capture passes a sum only to such torch ops
 }
 

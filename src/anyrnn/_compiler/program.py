@@ -1,10 +1,12 @@
 """A step with its sweeps: what backends are given."""
 
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Step
+from anyrnn._compiler.hoist import Hoisted, Hoister
+from anyrnn._compiler.ir import Node, Step
 from anyrnn._compiler.partition import Sweep, backward_sweep, choose_tape, forward_sweep
 from anyrnn._compiler.prune import prune
 
@@ -18,6 +20,17 @@ class Program:
         self._backward: dict[tuple[bool, ...], Sweep] = {}
         self._sweeps: dict[tuple[object, ...], Sweep] = {}
         self._lock = threading.Lock()
+
+    def hoister(self, runs: Callable[[Node], bool]) -> Callable[[Sweep], Hoisted]:
+        """For a backend that has the ops for which `runs` holds."""
+        hoister = Hoister(self._graph, self.step, self.forward, self.backward(), runs)
+
+        @functools.cache
+        def hoist(sweep: Sweep) -> Hoisted:
+            with self._lock:
+                return hoister.hoist(sweep)
+
+        return hoist
 
     def backward(self, used: Sequence[bool] | None = None) -> Sweep:
         """For a loss that uses these of the outputs and the final state; by default, all."""

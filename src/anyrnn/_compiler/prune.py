@@ -21,7 +21,7 @@ from anyrnn._compiler.views import Layout
 
 Sources = frozenset[Node]  # the upstream gradients that a value depends on
 
-_MOVES = ("view", "cat", "copy", "cast", "neg", "add", "sub", "sum", "matmul")
+_MOVES = ("view", "cat", "copy", "cast", "neg", "add", "sub", "sum", "cumsum", "matmul", "take", "put")
 
 
 def prune(graph: Graph, step: Step, outputs_used: Sequence[bool], state_used: Sequence[bool]) -> Step:
@@ -74,7 +74,7 @@ class _Rewriter:
             self._zero_when_unused.add(node)
             return node
         self._graph.source = node.source
-        sums_rows = node.op in ("outer", "total")
+        sums_rows = node.kind is Kind.SUMMED and any(arg.kind is Kind.ROW for arg in node.args)
         args = []
         for arg in node.args:
             if sums_rows:  # both factors, because zero times NaN is NaN
@@ -83,7 +83,7 @@ class _Rewriter:
                 args.append(self._selected(arg, self._sources[arg]))
             else:
                 args.append(self._new[arg] or self._graph.zeros_like(arg))
-        operands = node.args[:1] if node.op == "matmul" else node.args
+        operands = node.args[:1] if node.op in ("matmul", "take", "put") else node.args
         if node.op in _MOVES and all(map(self._is_zero_when_unused, operands)):
             self._zero_when_unused.add(node)
         return node if args == list(node.args) else self._graph.rebuild(node, args)

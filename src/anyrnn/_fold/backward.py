@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyrnn._backends.runner import Sums
 from anyrnn._capture.environment import is_transformed, keeps_graph
 from anyrnn._cell.call import gradients
 from anyrnn._cell.repeated import digest, require_repeated
@@ -16,7 +17,6 @@ from anyrnn._dispatch import run_quietly
 from anyrnn._fold.chunks import Outcome, Record, advance, encoded
 from anyrnn._fold.spool import Spool
 from anyrnn._layout import Integers
-from anyrnn._memory.engine import Sums
 from anyrnn._state.columns import Columns, put, take
 from anyrnn._subject import read_subject
 

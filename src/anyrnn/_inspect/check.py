@@ -22,6 +22,8 @@ TOLERANCE = 1e-4
 # Some recurrences amplify rounding. Up to this, an error passes if the plain loop's own is of the same order.
 ROUNDING_LIMIT = 1e-2
 
+_DRAWS_IN_PLACE = (Tensor.uniform_, Tensor.normal_, Tensor.exponential_)
+
 Results = dict[str, Tensor | None]
 
 
@@ -65,14 +67,13 @@ def _results(call: Call, backend: str, wide: bool, nudge: int = 0) -> Results:
         return copy.requires_grad_(requires_grad and copy.is_floating_point())
 
     given = call.operands
-    if nudge:
-        inputs = [leaf * (1 + nudge * _epsilon(leaf)) if leaf.is_floating_point() else leaf for leaf in given.inputs]
-        given = dataclasses.replace(given, inputs=inputs)
-    operands = Operands(
-        *([fresh(leaf, True) for leaf in leaves] for leaves in (given.inputs, given.state, given.initial))
-    )
+    moved = [leaf * (1 + nudge * _epsilon(leaf)) if leaf.is_floating_point() else leaf for leaf in given.sequences]
+    groups = moved, given.constants, given.state, given.initial
+    sequences, constants, state, initial = ([fresh(leaf, True) for leaf in leaves] for leaves in groups)
+    repeated = [leaf.expand(len(sequences[0]), *leaf.shape) for leaf in constants]
+    operands = Operands(sequences + repeated, state, initial, constants)
     form = call.form
-    sources = dict(zip(form.input_names() + form.state_names(), operands.inputs + operands.state))
+    sources = dict(zip(form.input_names() + form.state_names(), sequences + constants + state))
     sources.update(zip(_tree.paths(form.state, "initial_state"), operands.initial))
     with trial(call.cell, lambda weight: fresh(weight, weight.requires_grad)) as run:
         sources.update(run.cell.named_parameters())
@@ -126,4 +127,9 @@ class _InFloat64(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (torch.rand_like, torch.randn_like):  # in float64 they would draw other numbers
             kwargs = {"dtype": torch.float32, **kwargs}
+        if func in _DRAWS_IN_PLACE and args[0].is_floating_point():
+            return args[0].copy_(func(args[0].float(), *args[1:], **kwargs))
+        if func in (torch.bernoulli, Tensor.bernoulli, torch.normal, torch.multinomial, Tensor.multinomial):
+            narrow = [arg.float() if isinstance(arg, Tensor) else arg for arg in args]
+            return _widen(func(*narrow, **kwargs))
         return _widen(func(*map(_widen, args), **kwargs))

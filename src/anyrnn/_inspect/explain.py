@@ -8,16 +8,23 @@ from torch import nn
 
 from anyrnn._arguments import read_call
 from anyrnn._backends.cpu.runner import CpuRunner
+from anyrnn._backends.hoisted import HoistedRunner
+from anyrnn._backends.noisy import NoisyRunner, StepwiseRunner
 from anyrnn._cell.probe import check_fit
-from anyrnn._compiler.ir import Node
+from anyrnn._compiler.hoist import Hoisted
+from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
 from anyrnn._dispatch import choose
 
 _TITLES = {
     "once": "once, from the weights alone",
+    "per_row": "once for each row, from its context",
+    "ahead": "by torch, before the kernel",
     "before": "before the loop, many steps at once",
     "loop": "in the loop",
     "after": "after the loop, many steps at once",
+    "behind": "by torch, after the kernel",
+    "summed": "once for each row, from the sums over its steps",
     "finish": "once, from the sums over all steps",
 }
 
@@ -53,7 +60,7 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
     ('fused', None)
     """
     call = read_call(cell, x, state, **options)
-    capture, runner, reason = choose(call, options.get("backend", "auto"))
+    capture, runner, reason, call = choose(call, options.get("backend", "auto"))
     name = type(call.cell).__name__
     if capture is None or runner is None:
         check_fit(call.cell, call.form, call.operands, call.layout)
@@ -61,17 +68,26 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
     program = capture.program
     sweeps = [program.forward, program.backward()] if capture.signature.differentiable else [program.forward]
     kept, code = sum(node.nbytes for node in program.tape), ""
-    if isinstance(runner, CpuRunner):
-        kernels = [runner.kernel(sweep) for sweep in sweeps]
-        kept, code = kernels[0].tape_bytes_per_token, "\n".join(str(kernel.module) for kernel in kernels)
-        sweeps = [kernel.schedule.sweep for kernel in kernels]
+    core, hoisted = runner, list[Hoisted | None]([None] * len(sweeps))
+    while isinstance(core, (StepwiseRunner, NoisyRunner, HoistedRunner)):
+        hoisted = list(map(core.hoist, sweeps)) if isinstance(core, HoistedRunner) else hoisted
+        core = core.core
+    cores = [parts.core if parts else sweep for sweep, parts in zip(sweeps, hoisted)]
+    if isinstance(core, CpuRunner):
+        kernels = [core.kernel(sweep) for sweep in cores]
+        code, cores = "\n".join(str(kernel.module) for kernel in kernels), [kernel.schedule.sweep for kernel in kernels]
+        kept = kernels[0].tape_bytes_per_token + sum(node.nbytes for node in program.tape if node not in cores[0].tape)
+    if capture.signature.differentiable:
+        kept += sum(draw.node.nbytes for draw in program.step.noise if draw.node.kind is Kind.ROW)
     form = call.form
     names = {"weights": call.recognised.profile.weight_names, "inputs": form.input_names(), "state": form.state_names()}
-    stages = {title: lines for sweep in sweeps for title, lines in _stages(sweep, names).items() if lines}
+    names.update({role: names[role] + ["noise"] * len(program.step.noise) for role in ("weights", "inputs")})
+    parts = [_stages(*sweep, names) for sweep in zip(sweeps, cores, hoisted)]
+    stages = {title: lines for part in parts for title, lines in part.items() if lines}
     return Explanation(name, runner.name, reason, stages, kept, code)
 
 
-def _stages(sweep: Sweep, names: dict[str, list[str]]) -> dict[str, list[str]]:
+def _stages(sweep: Sweep, core: Sweep, hoisted: Hoisted | None, names: dict[str, list[str]]) -> dict[str, list[str]]:
     def line(node: Node) -> str:
         role, position = node.params if node.op == "input" else ("", 0)
         note = names[role][position] if role in names else os.path.basename(node.source) * (not role)
@@ -82,9 +98,19 @@ def _stages(sweep: Sweep, names: dict[str, list[str]]) -> dict[str, list[str]]:
     direction = "backward" if sweep.backward else "forward"
     given = [*sweep.weights, *sweep.inputs, *(entering for entering, _ in sweep.carry.values())]
     stages = {f"{direction}, given": list(map(line, given))}
-    stages.update({f"{direction}, {_TITLES[name]}": list(map(line, nodes)) for name, nodes in sweep.stages().items()})
+    parts = core.stages()
+    if hoisted:
+        parts["once"] = [
+            node for node in sorted({*core.once, *hoisted.shared}, key=lambda n: n.index) if node.op != "input"
+        ]
+        parts.update(
+            {name: getattr(hoisted, name).nodes for name in ("per_row", "ahead", "behind", "summed", "finish")}
+        )
+    stages.update({f"{direction}, {title}": list(map(line, parts.get(name, ()))) for name, title in _TITLES.items()})
     leaving = {position: node for position, (_, node) in sweep.carry.items()}
     results = {"state": leaving, "inputs": sweep.outputs, "weights": sweep.weight_grads}
+    if hoisted:
+        results.update(inputs=sweep.outputs | hoisted.context_grads, weights=hoisted.weight_grads)
     stages[f"{direction}, results"] = [
         f"v{node.index}: {_result_name(sweep, role, position, names)}"
         for role, nodes in results.items()

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyrnn._backends.segments import Segment, Timeline
 from anyrnn._capture.environment import is_transformed
 from anyrnn._cell.call import Operands, Stepped, gradients
 from anyrnn._layout import Layout, Ragged, ranges
 from anyrnn._memory.engine import Checkpoint, Engine, Flow, Given
 from anyrnn._memory.schedule import Advance, Plan, Reverse, choose_plan, least_budget, moves
-from anyrnn._memory.segments import Segment, Timeline
 
 
 def run_bounded(engine: Engine, operands: Operands, layout: Layout, budget: int, shares: int = 1) -> Stepped | None:

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from anyrnn._autograd import with_flags
+from anyrnn._autograd import new_input_grads, with_flags
 from anyrnn._backends.runner import Runner, Tape, Upstream, Weights
+from anyrnn._backends.segments import Costs, Segment
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
+from anyrnn._cell.generator import drawing_again, random_state
+from anyrnn._layout import Grid, Layout, Ragged
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
-from anyrnn._memory.segments import Costs, Segment
 from anyrnn._reference import run_reference
 
 # A kernel rounds its tape up to so many tokens.
@@ -18,26 +20,32 @@ ROUNDING_TOKENS = 64
 class CompiledEngine:
     def __init__(self, cell: nn.Module, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands):
         self._cell, self._capture, self._runner = cell, capture, runner
+        self._device = capture.signature.inputs[0].device
         self.weights = [weights[position] for position in capture.weights_read]
         self.structure, self.free_tokens = capture.output_structure, runner.free_tokens
         token_bytes, step_bytes = runner.tape_costs()
-        rows = max(len(operands.state[0]), 1)
-        token_bytes += sum(leaf.nbytes for leaf in operands.constants if leaf.requires_grad) // rows
         # A sequence whose rows are not contiguous is copied, and so may be a gradient of the outputs.
-        strided = [leaf for leaf in operands.sequences if not leaf[:1, :1].is_contiguous()]
-        token_bytes += sum(leaf[:1, :1].nbytes for leaf in strided)
-        self.costs = Costs(token_bytes, step_bytes, sum(leaf.nbytes + TENSOR_BYTES for leaf in operands.state))
+        copied = [leaf for leaf in operands.sequences if not self.free_tokens or not leaf[:1, :1].is_contiguous()]
+        token_bytes += sum(leaf[:1, :1].nbytes for leaf in copied)
+        kept = [tensor for tensor in (*operands.state, self.begin([]).moment) if tensor is not None]
+        self.costs = Costs(token_bytes, step_bytes, sum(tensor.nbytes + TENSOR_BYTES for tensor in kept))
         self._given: tuple[list[Tensor], Weights] | None = None
         self._last_tape: Tape | None = None
 
     def begin(self, state: list[Tensor]) -> Checkpoint:
-        return Checkpoint(state)
+        return Checkpoint(state, random_state(self._device) if self._capture.program.step.noise else None)
 
-    def _operands(self, given: Given, segment: Segment, start: Checkpoint) -> tuple[dict[int, Tensor], Operands]:
-        operands = Operands(segment.of(given.operands.inputs), start.state, given.operands.initial)
+    def _place(self, given: Given, segment: Segment) -> tuple[Layout, Segment]:
+        """The layout to run, and how to cut sequences for it. A runner that makes none of its own reads in place."""
+        if self.free_tokens and isinstance(segment.layout, Ragged):
+            return segment.layout, Segment(Grid(*given.layout.shape), segment.times)
+        return segment.alone(), segment
+
+    def _operands(self, given: Given, cut: Segment, start: Checkpoint) -> tuple[Weights, Operands]:
+        whole = given.operands
         if self._given is None or self._given[0] is not given.weights:
             self._given = given.weights, Weights(zip(self._capture.weights_read, given.weights))
-        return self._given[1], operands
+        return self._given[1], Operands(cut.take(whole.inputs), start.state, whole.initial, whole.constants)
 
     def _new_tape(self, leaf_bytes: int) -> Tape:
         return Tape(room_bytes=leaf_bytes + ROUNDING_TOKENS * self.costs.token)
@@ -47,8 +55,14 @@ class CompiledEngine:
     ) -> Checkpoint:
         if outputs == []:
             outputs += [given.layout.new_sequence(*slot) for slot in self._capture.output_slots]
-        weights, operands = self._operands(given, segment, start)
-        return Checkpoint(self._runner.forward(segment.layout, weights, operands, segment.of(outputs or []), tape))
+        layout, cut = self._place(given, segment)
+        with (
+            drawing_again(self._device, start.moment if outputs is None else None),
+            cut.writing(dict(enumerate(outputs or []))) as pieces,
+        ):
+            return self.begin(
+                self._runner.forward(layout, *self._operands(given, cut, start), [*pieces.values()], tape)
+            )
 
     def finish(
         self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor], leaf_bytes: int
@@ -62,32 +76,25 @@ class CompiledEngine:
         if flow.carried is None:
             sweep = self._capture.program.backward([grad is not None for grad in flow.outputs + flow.state])
             flow.carried, flow.state = (sweep, taped or self._new_tape(flow.leaf_bytes)), with_flags(flow.state, sweep)
-        (sweep, tape), layout = flow.carried, segment.layout
-        weights, operands = self._operands(given, segment, start)
+            flow.inputs.update(new_input_grads(self._capture, sweep, given.layout))
+        (sweep, tape), (layout, cut) = flow.carried, self._place(given, segment)
+        weights, operands = self._operands(given, cut, start)
         if taped is None:
-            self._runner.forward(layout, weights, operands, [], tape)
-        input_grads = {}
-        for position in sweep.outputs:
-            slot = self._capture.signature.inputs[position]
-            if position >= len(given.operands.sequences):
-                input_grads[position] = layout.new_sequence(*slot)
-                continue
-            if position not in flow.inputs:
-                flow.inputs[position] = given.layout.new_sequence(*slot)
-            input_grads[position] = flow.inputs[position][segment.times]
-        upstream = Upstream([None if grad is None else grad[segment.times] for grad in flow.outputs], flow.state)
-        found = self._runner.backward(sweep, layout, tape, weights, operands, upstream, input_grads)
+            tape.tensors = []
+            with drawing_again(self._device, start.moment):
+                self._runner.forward(layout, weights, operands, [], tape)
+        upstream = Upstream([None if grad is None else cut.take([grad])[0] for grad in flow.outputs], flow.state)
+        with cut.writing(flow.inputs) as input_grads:
+            found = self._runner.backward(sweep, layout, tape, weights, operands, upstream, input_grads)
         flow.state = [found.state.get(position) for position in range(len(flow.state))]
         for index, position in enumerate(self._capture.weights_read):
             flow.weights.add(index, found.weights.get(position))
-        for position, grad in found.initial.items():
-            flow.initial.add(position, grad)
-        for position in input_grads.keys() - flow.inputs.keys():
-            flow.constants.add(position, input_grads[position].sum(0))
+        flow.initial.add_all(found.initial)
+        flow.constants.add_all(found.constants)
 
     def again(self, given: Given, start: Checkpoint) -> list[Tensor]:
         cell, signature = self._capture.revive(self._cell, given.weights), self._capture.signature
-        with torch.autocast(signature.inputs[0].device.type, enabled=False):
+        with torch.autocast(self._device.type, enabled=False), drawing_again(self._device, start.moment):
             stepped = run_reference(cell, signature.form, given.operands, given.layout)
         return stepped.outputs + stepped.state
 

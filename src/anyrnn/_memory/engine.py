@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
+from anyrnn._backends.runner import Sums
+from anyrnn._backends.segments import Costs, Segment
 from anyrnn._cell.call import Operands
 from anyrnn._layout import Layout
-from anyrnn._memory.segments import Costs, Segment
 from anyrnn._tree import Structure
 
 # What a tensor takes beside its elements.
@@ -26,21 +26,6 @@ class Given(NamedTuple):
     layout: Layout
     weights: list[Tensor]
     operands: Operands
-
-
-class Sums(dict[Any, Tensor]):
-    """Gradients that add up over segments."""
-
-    def add(self, key: Any, grad: Tensor | None) -> None:
-        if grad is None:
-            return
-        total = self.get(key)
-        if total is None:
-            self[key] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
-        elif total.is_sparse:  # as from an embedding
-            self[key] = (total + grad).coalesce() if grad.is_sparse else grad + total
-        else:
-            total += grad
 
 
 @dataclass

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from anyrnn._backends.segments import Costs, Segment
 from anyrnn._capture.environment import isolated
 from anyrnn._cell.call import Form, Operands, Stepped, graph_of
 from anyrnn._cell.probe import first_step, first_tokens, try_out
@@ -15,7 +16,6 @@ from anyrnn._cell.twin import Twin
 from anyrnn._cell.watch import Watch
 from anyrnn._layout import Layout
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
-from anyrnn._memory.segments import Costs, Segment
 from anyrnn._reference import run_reference
 from anyrnn._tree import LEAF
 

@@ -32,7 +32,7 @@ class Live:
         operands = Operands(inputs.leaves, [slot.zeros(inputs.layout.rows) for slot in table.state.slots], [])
         call = Call.of(subject, Form(inputs.x, inputs.context, table.state.structure), operands, inputs.layout)
         with torch.no_grad():
-            self._capture, runner, _ = choose(call, backend)
+            self._capture, runner, *_ = choose(call, backend)
         weights = dict(enumerate(subject.recognised.weights))
         self.stepper = runner.stepper(weights) if isinstance(runner, CpuRunner) else None
 

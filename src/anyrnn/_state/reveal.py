@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from anyrnn._arguments import Call
+from anyrnn._backends.segments import Costs, Timeline
 from anyrnn._cell.call import Operands, Stepped
 from anyrnn._cell.samples import Slot
 from anyrnn._dispatch import run_quietly
 from anyrnn._layout import Grid, Places
-from anyrnn._memory.segments import Costs, Timeline
 
 PIECE_BYTES = 4 << 20
 

@@ -51,6 +51,7 @@ def scratch_layout(schedule: Schedule, tile_rows: int, block_tokens: int) -> dic
         "cursors": 8 * rows,
         "step_sizes": 8 * tokens,
         "block_records": 8 * tokens,
+        "block_rows": 8 * tokens,
         "block_panels": tokens * max(sums, default=0),
         Region.STEP: schedule.region_bytes(Region.STEP, rows),
         Region.BLOCK: schedule.region_bytes(Region.BLOCK, tokens),
@@ -83,6 +84,8 @@ class Frame:
 
     def entry(self, buffer: Buffer, token: Value | int, row: Value | int = 0) -> Value:
         """The address for a token of the block, which is `row` of its step."""
+        if buffer.region is Region.ROW:  # the caller must find the token's row
+            return self.job.pointer((Region.ROW, buffer.offset))
         if buffer.region is Region.TAPE:
             start, index = self.job.pointer("tape"), self.block_start.value + token
         else:

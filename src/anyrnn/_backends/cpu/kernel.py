@@ -10,9 +10,10 @@ from typing import Any
 from anyrnn._backends.cpu import fringe, matmul
 from anyrnn._backends.cpu.code import I64, POINTER, VOID, Code, Value, new_module
 from anyrnn._backends.cpu.frame import PROGRESS, Frame, Job, JobLayout
-from anyrnn._backends.cpu.passes import add_into, emit_stage
+from anyrnn._backends.cpu.passes import add_into
 from anyrnn._backends.cpu.plan import MAX_PHASES
 from anyrnn._backends.cpu.schedule import Schedule
+from anyrnn._backends.cpu.stages import emit_stage
 from anyrnn._backends.cpu.walk import Walk
 from anyrnn._compiler.ir import Node
 from anyrnn._layout import DETACH, START
@@ -88,7 +89,10 @@ class _Run:
         with walk.blocks():
             with code.when(walk.opens_tile), walk.rows() as (place, row):
                 self._open_row(place, row)
-            self._move_tokens([(node, node.params) for node in self.sweep.inputs], inward=True)
+            if self.sweep.constants or self.sweep.row_sums:
+                with walk.steps() as step, walk.tokens_of(*step) as token:
+                    frame.scratch("block_rows")[token.number] = token.row
+            self._move_tokens(list(self.sweep.inputs.items()), inward=True)
             emit_stage(frame, "before", 0, walk.tokens)
             with walk.steps() as (first, size):
                 self._move_carry(first, size, inward=True)

@@ -15,7 +15,7 @@ from anyrnn._backends.cpu.plan import Plan
 from anyrnn._backends.cpu.schedule import CACHE_LINE, Region, Schedule, round_up
 from anyrnn._backends.cpu.target import Target
 from anyrnn._backends.runner import Weights
-from anyrnn._compiler.evaluate import Evaluator, Values
+from anyrnn._compiler.evaluate import Evaluator, Values, failure
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
 
@@ -30,7 +30,11 @@ WORK_PER_LAUNCH = 1 << 32
 def work_per_token(sweep: Sweep) -> int:
     """Roughly, in multiply-adds."""
     nodes = [node for node in sweep.before + sweep.loop + sweep.after if node.op != "view"]
-    return 256 + sum(math.prod(node.params) if node.op in ("matmul", "outer") else 64 + 8 * node.size for node in nodes)
+    return 256 + sum(math.prod(node.params) if node.op in ("matmul", "outer") else _pass_work(node) for node in nodes)
+
+
+def _pass_work(node: Node) -> int:
+    return 64 + 8 * (node.args[0].size if node.op == "dot" else node.size)
 
 
 class LaidOut(NamedTuple):
@@ -131,12 +135,14 @@ class Kernel:
         if self.tape_bytes_per_token:
             self._add_tape(arguments, plan, tape)
 
-        unfinished = array.array("q", [0])
+        unfinished, failed = array.array("q", [0]), array.array("q", [0])
         panel_bytes, workers, job = 0 if laid_out else self.schedule.panel_bytes, plan.workers, arguments.address
         with memory.scratch(panel_bytes + workers * self._scratch_bytes) as start:
             arguments.update(
                 {"panels": start, "scratch": start + panel_bytes, "unfinished": unfinished.buffer_info()[0]}
             )
+            if self.schedule.checks:
+                arguments.update({"failed": failed.buffer_info()[0]})
             if laid_out:
                 arguments.update({"panels": laid_out.panels.data_ptr(), "packed": 1})
             self._prepare(workers, job)
@@ -146,6 +152,8 @@ class Kernel:
                 while unfinished[0]:
                     unfinished[0] = 0
                     self._run(workers, job)
+                    if failed[0]:
+                        raise failure(self.schedule.checks[failed[0] - 1])
             if sums:
                 self._gather(workers, job)
 

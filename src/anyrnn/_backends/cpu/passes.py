@@ -1,37 +1,29 @@
-"""Emits a stage: its passes, products and sums, over a run of consecutive tokens."""
+"""Emits a pass: vector loops over one shape, for a run of consecutive tokens."""
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from anyrnn._backends.cpu import fringe, matmul, pointwise
-from anyrnn._backends.cpu.code import F32, I32, VOID, Code, Value, vector
+from anyrnn._backends.cpu import pointwise
+from anyrnn._backends.cpu.code import F32, I32, Code, Value, Variable, vector
 from anyrnn._backends.cpu.frame import Frame
-from anyrnn._backends.cpu.schedule import Pass, reads
-from anyrnn._compiler.ir import Kind, Node
+from anyrnn._backends.cpu.schedule import Buffer, Pass, Region, Schedule, reads
+from anyrnn._compiler.ir import Kind, Node, Shape
 from anyrnn._compiler.ops import REDUCTIONS
 from anyrnn._compiler.views import Layout
 
 # A loop takes this many registers' worth at a time, so that their long chains of dependent ops overlap.
 INTERLEAVE, COSTLY_INTERLEAVE = 2, 4
-# Of a product that is taken from its last columns to its first.
-STRIP_PANELS = 8
 
 
-def emit_stage(frame: Frame, name: str, first: Value | int, count: Value, done: Sequence[Node] = ()) -> None:
-    for item in frame.schedule.stages[name]:
-        if isinstance(item, Node) and item in done:
-            continue
-        if isinstance(item, Pass):
-            frame.code.comment(f"{name}: {' '.join(node.op for node in item.nodes) or 'copy'}")
-            _emit_pass(frame, item, first, count)
-        else:
-            frame.code.comment(f"{name}: {item.op}")
-            {"matmul": emit_product, "outer": _emit_outer, "total": _emit_total}[item.op](frame, item, first, count)
+class _Token(NamedTuple):
+    number: Value
+    row: Value
 
 
 class _Access(NamedTuple):
@@ -39,13 +31,14 @@ class _Access(NamedTuple):
     pitch: int
     layout: Layout
     dtype: torch.dtype
+    by_row: bool = False
 
-    def _places(self, token: Value, index: list[Value]) -> tuple[Value, int]:
+    def _places(self, token: _Token, index: list[Value]) -> tuple[Value, int]:
         strides = [stride * self.dtype.itemsize for stride in self.layout.strides]
-        offset = token * self.pitch + self.layout.offset * self.dtype.itemsize
+        offset = (token.row if self.by_row else token.number) * self.pitch + self.layout.offset * self.dtype.itemsize
         return self.start + sum((i * stride for i, stride in zip(index, strides)), offset), strides[-1]
 
-    def load(self, token: Value, index: list[Value], lanes: int) -> Value:
+    def load(self, token: _Token, index: list[Value], lanes: int) -> Value:
         address, stride = self._places(token, index)
         element = pointwise.memory_type(self.dtype)
         if stride == self.dtype.itemsize:
@@ -56,7 +49,7 @@ class _Access(NamedTuple):
             loaded = address.code.vector([(address + lane * stride).load(element) for lane in range(lanes)])
         return pointwise.from_memory(loaded, self.dtype)
 
-    def store(self, token: Value, index: list[Value], value: Value) -> None:
+    def store(self, token: _Token, index: list[Value], value: Value) -> None:
         address, stride = self._places(token, index)
         value = pointwise.to_memory(value)
         if stride == self.dtype.itemsize:
@@ -88,136 +81,153 @@ def _vector_loop(code: Code, size: int, lanes: int) -> Iterator[tuple[Value, Val
             yield moved, code.lane_numbers(lanes) >= (position - moved).convert("trunc", I32).splat(lanes)
 
 
-def _emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> None:
+def emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> None:
     schedule = frame.schedule
+
+    def access(buffer: Buffer, layout: Layout, node: Node) -> _Access:
+        return _Access(frame.entry(buffer, first), buffer.pitch, layout, node.dtype, buffer.region is Region.ROW)
+
     loads = {}
     for node in reads(item):
         if node.op != "const" and node.kind is Kind.SHARED:
             source, layout = schedule.shared_operand(node)
             loads[node] = _Access(frame.job.pointer(source), 0, layout, node.dtype)
         elif node.op != "const":
-            buffer = schedule.buffers[schedule.base(node)]
-            loads[node] = _Access(frame.entry(buffer, first), buffer.pitch, schedule.layout(node), node.dtype)
-    stores = [_Access(frame.entry(to, first), to.pitch, layout, value.dtype) for value, to, layout in item.stores]
+            loads[node] = access(schedule.buffers[schedule.base(node)], schedule.layout(node), node)
+    stores = [access(to, layout, value) for value, to, layout in item.stores]
     reduced = {
-        node: _Access(*frame.address(node, first), Layout.dense((*node.shape, 1)), node.dtype)
+        node: access(schedule.buffers[node], _without_axis(item.shape, node.params), node)
         for node in item.nodes
         if node.op in REDUCTIONS
     }
-    with frame.code.apart([count, *(access.start for access in [*loads.values(), *stores, *reduced.values()])]) as code:
-        count, *starts = code.parameters
-        inside = iter(starts)
+    accesses = [*loads.values(), *stores, *reduced.values()]
+    given = {"count": count}
+    if any(access.by_row for access in accesses):
+        given["rows"] = frame.scratch("block_rows") + first * 8
+    if any(node.op == "checked" for node in item.nodes):
+        given["failed"] = frame.job.pointer("failed")
+    with frame.code.apart([*given.values(), *(access.start for access in accesses)]) as code:
+        inside = iter(code.parameters)
+        given = {name: next(inside) for name in given}
         loads = {node: access._replace(start=next(inside)) for node, access in loads.items()}
         stores = [access._replace(start=next(inside)) for access in stores]
         reduced = {node: access._replace(start=next(inside)) for node, access in reduced.items()}
-        _emit_loops(item, count, loads, stores, reduced, schedule.lanes)
+        _Loops(schedule, item, given, loads, stores, reduced).emit()
 
 
-def _emit_loops(
-    item: Pass,
-    count: Value,
-    loads: dict[Node, _Access],
-    stores: list[_Access],
-    reduced: dict[Node, _Access],
-    register: int,
-) -> None:
-    code = count.code
-    shape = item.shape
-    if not shape or (not reduced and all(access.layout.is_dense for access in [*loads.values(), *stores])):
+def _without_axis(shape: Shape, axis: int) -> Layout:
+    """Of a reduction's result, as it is indexed in the pass."""
+    return Layout.dense((*shape[:axis], 1, *shape[axis + 1 :]))
+
+
+@dataclass
+class _Loops:
+    schedule: Schedule
+    item: Pass
+    given: dict[str, Value]
+    loads: dict[Node, _Access]
+    stores: list[_Access]
+    reduced: dict[Node, _Access]
+
+    def _flatten(self) -> Shape:
+        shape, accesses = self.item.shape, [*self.loads.values(), *self.stores]
+        if shape and (self.reduced or not all(access.layout.is_dense for access in accesses)):
+            return shape
         shape = (math.prod(shape),)
-        loads = {
-            node: access._replace(layout=Layout.dense(shape, access.layout.offset)) for node, access in loads.items()
-        }
-        stores = [access._replace(layout=Layout.dense(shape, access.layout.offset)) for access in stores]
-    lanes = _loop_lanes(shape[-1], register, COSTLY_INTERLEAVE if item.costly else INTERLEAVE)
+        flat = [access._replace(layout=Layout.dense(shape, access.layout.offset)) for access in accesses]
+        self.loads, self.stores = dict(zip(self.loads, flat)), flat[len(self.loads) :]
+        return shape
 
-    def constant(value: float, dtype: torch.dtype) -> Value:
-        return code.value(value, vector(pointwise.register_type(dtype), lanes))
+    def _constant(self, value: float, dtype: torch.dtype) -> Value:
+        return self._code.value(value, vector(pointwise.register_type(dtype), self._lanes))
 
-    with code.loop(count) as token, code.loops(shape[:-1]) as outer:
-        partial = {node: code.variable(constant(_neutral(node), node.dtype)) for node in reduced}
-        with _vector_loop(code, shape[-1], lanes) as (position, is_new):
-            index = [*outer, position]
-            values = {node: constant(node.params, node.dtype) for node in reads(item) if node.op == "const"}
+    def emit(self) -> None:
+        code = self._code = self.given["count"].code
+        shape, axis = self._flatten(), self.item.axis
+        down = axis is not None and axis < len(shape) - 1
+        interleave = COSTLY_INTERLEAVE if self.item.costly or down else INTERLEAVE
+        self._lanes = _loop_lanes(shape[-1], self.schedule.lanes, interleave)
+        with code.loop(self.given["count"]) as number:
+            token = _Token(number, self.given["rows"][number] if "rows" in self.given else number)
+            if axis is not None and down:
+                self._down_columns(token, shape, axis)
+            else:
+                self._along_rows(token, shape)
 
-            def value_of(node: Node) -> Value:
-                if node not in values:
-                    values[node] = loads[node].load(token, index, lanes)
-                return values[node]
+    def _start_reductions(self) -> dict[Node, Variable]:
+        return {node: self._code.variable(self._constant(_neutral(node), node.dtype)) for node in self.reduced}
 
-            for node in item.nodes:
-                args = [value_of(arg) for arg in node.args]
-                if node.op in REDUCTIONS:
-                    term = is_new.choose(args[0], 0) if node.op == "sum" and is_new is not None else args[0]
-                    partial[node].value = pointwise.apply(REDUCTIONS[node.op], node.dtype, partial[node].value, term)
-                elif node.op == "const":
-                    values[node] = constant(node.params, node.dtype)
-                elif node.op == "cast":
-                    values[node] = pointwise.cast(args[0], node.args[0].dtype, node.dtype)
-                else:
-                    values[node] = pointwise.apply(node.op, node.args[-1].dtype, *args)
-            for store, access in zip(item.stores, stores):
-                access.store(token, index, value_of(store.value))
-        for node, access in reduced.items():
-            combine = functools.partial(pointwise.apply, REDUCTIONS[node.op], node.dtype)
-            access.store(token, outer, partial[node].value.across_lanes(combine))
+    def _along_rows(self, token: _Token, shape: Shape) -> None:
+        with self._code.loops(shape[:-1]) as outer:
+            partial = self._start_reductions()
+            with _vector_loop(self._code, shape[-1], self._lanes) as (position, is_new):
+                self._compute(token, [*outer, position], partial, is_new, is_new)
+            for node, access in self.reduced.items():
+                combine = functools.partial(pointwise.apply, REDUCTIONS[node.op], node.dtype)
+                access.store(token, outer, partial[node].value.across_lanes(combine))
+
+    def _down_columns(self, token: _Token, shape: Shape, axis: int) -> None:
+        """Each lane has a result of its own."""
+        code, others = self._code, (*shape[:axis], 1, *shape[axis + 1 : -1])
+        with code.loops(others) as outer, _vector_loop(code, shape[-1], self._lanes) as (position, is_new):
+            partial = self._start_reductions()
+            with code.loop(shape[axis]) as depth:
+                self._compute(token, [*outer[:axis], depth, *outer[axis + 1 :], position], partial, is_new, None)
+            for node, access in self.reduced.items():
+                access.store(token, [*outer, position], partial[node].value)
+
+    def _compute(
+        self,
+        token: _Token,
+        index: list[Value],
+        partial: dict[Node, Variable],
+        is_new: Value | None,
+        is_summed: Value | None,
+    ) -> None:
+        values = {node: self._constant(node.params, node.dtype) for node in reads(self.item) if node.op == "const"}
+
+        def value_of(node: Node) -> Value:
+            if node not in values:
+                values[node] = self.loads[node].load(token, index, self._lanes)
+            return values[node]
+
+        for node in self.item.nodes:
+            args = [value_of(arg) for arg in node.args]
+            if node.op in REDUCTIONS:
+                total = _reduce(node, partial[node].value, args)
+                partial[node].value = total if is_summed is None else is_summed.choose(total, partial[node].value)
+            elif node.op == "const":
+                values[node] = self._constant(node.params, node.dtype)
+            elif node.op == "cast":
+                values[node] = pointwise.cast(args[0], node.args[0].dtype, node.dtype)
+            elif node.op == "checked":
+                with self._code.when((~args[0]).any()):
+                    self.given["failed"][0] = self.schedule.checks.index(node) + 1
+                values[node] = args[0].choose(args[1], node.params.harmless)
+            else:
+                values[node] = pointwise.apply(node.op, node.args[-1].dtype, *args)
+        for store, access in zip(self.item.stores, self.stores):
+            value = value_of(store.value)
+            if access.by_row:
+                value = access.load(token, index, self._lanes) + (value if is_new is None else is_new.choose(value, 0))
+            access.store(token, index, value)
+
+
+def _reduce(node: Node, total: Value, args: list[Value]) -> Value:
+    if node.op == "dot" and total.is_float:
+        return args[0].fma(args[1], total)
+    term = pointwise.apply("mul", node.dtype, *args) if node.op == "dot" else args[0]
+    return pointwise.apply(REDUCTIONS[node.op], node.dtype, total, term)
 
 
 def _neutral(reduction: Node) -> float:
-    if reduction.op == "sum":
+    if reduction.op in ("sum", "dot"):
         return 0
     if reduction.dtype is torch.bool:
         return reduction.op == "amin"
     if reduction.dtype.is_floating_point:
         return math.inf if reduction.op == "amin" else -math.inf
     return torch.iinfo(reduction.dtype).max if reduction.op == "amin" else torch.iinfo(reduction.dtype).min
-
-
-def emit_product(frame: Frame, node: Node, first: Value | int, count: Value, last_first: bool = False) -> None:
-    code, schedule = frame.code, frame.schedule
-    m, k, n = node.params
-    result, result_pitch = frame.address(node, first)
-    left, left_pitch = frame.address(node.args[0], first)
-    packed = frame.job.pointer("panels") + schedule.panels[schedule.weight_of(node)]
-    panels, columns = schedule.split_columns(n, k)
-    # In rising order, so that what one row's last vector spills into the next is overwritten.
-    with code.loop(m) as i:
-        to, rows = result + i * (4 * n), (left + i * (4 * k), left_pitch)
-        if last_first:
-            with code.loop(panels, step=STRIP_PANELS) as passed:
-                end = panels - passed
-                start = (end - STRIP_PANELS).at_least(0)
-                done = start * (4 * schedule.lanes)
-                code.call(
-                    matmul.PRODUCT, VOID, to + done, result_pitch, *rows, packed + done * k, k, end - start, count
-                )
-        else:
-            code.call(matmul.PRODUCT, VOID, to, result_pitch, *rows, packed, k, panels, count)
-        if columns:
-            edge = 4 * (n - columns)
-            code.call(f"{fringe.PRODUCT}_{columns}", VOID, to + edge, result_pitch, *rows, packed + edge * k, k, count)
-
-
-def _emit_outer(frame: Frame, node: Node, first: Value | int, count: Value) -> None:
-    code, total = frame.code, frame.schedule.accumulators[node]
-    factors = [frame.address(arg, first) for arg in node.args]
-    (left, left_pitch), (right, right_pitch) = reversed(factors) if total.transposed else factors
-    result, packed = frame.scratch("accumulators") + total.offset, frame.scratch("block_panels")
-    panels, columns = frame.schedule.split_columns(total.width, total.height)
-    with code.loop(node.params[0]) as i:
-        rows, source = (left + i * (4 * total.height), left_pitch), right + i * (4 * total.width)
-        code.call(matmul.PACK, VOID, packed, source, right_pitch, 4, count, total.width, 0, panels)
-        code.call(matmul.ADD_OUTER, VOID, result, total.pitch, *rows, packed, count, panels, total.height)
-        if columns:
-            done = 4 * (total.width - columns)
-            arguments = result + done, total.pitch, *rows, source + done, right_pitch, count, total.height
-            code.call(f"{fringe.ADD_OUTER}_{columns}", VOID, *arguments)
-
-
-def _emit_total(frame: Frame, node: Node, first: Value | int, count: Value) -> None:
-    source, pitch = frame.address(node.args[0], first)
-    result = frame.scratch("accumulators") + frame.schedule.accumulators[node].offset
-    add_into(result, source, node.size, frame.schedule.lanes, count, pitch)
 
 
 def add_into(

@@ -10,7 +10,7 @@ from llvmlite import ir
 from anyrnn._backends.cpu import functions
 from anyrnn._backends.cpu.code import BOOL, F32, I8, I64, Type, Value
 from anyrnn._compiler.ir import Node
-from anyrnn._compiler.ops import COMPARISONS, FUNCTIONS, REDUCTIONS
+from anyrnn._compiler.ops import COMPARISONS, FUNCTIONS, REDUCTIONS, RUNNING
 
 Emit = Callable[..., Value]
 
@@ -29,6 +29,11 @@ def _extreme(beats: Callable[[Value, Value], Value]) -> Emit:
         return right.ne(right).choose(right, best) if right.is_float else best
 
     return emit
+
+
+def _quotient(left: Value, right: Value) -> Value:
+    """The processor would trap on a divisor of 0, and on -1 with the least integer."""
+    return right.eq(-1).choose(-left, left // (right.eq(0) | right.eq(-1)).choose(right.like(1), right))
 
 
 def _intrinsic(name: str) -> Emit:
@@ -57,7 +62,12 @@ _FLOATS: dict[str, Emit] = {
     "abs": _intrinsic("fabs"),
     "round": _intrinsic("rint"),
 }
-_SIGNED: dict[str, Emit] = {**_NUMBERS, **_BITS, "abs": lambda x: (x < 0).choose(-x, x)}
+_SIGNED: dict[str, Emit] = {
+    **_NUMBERS,
+    **_BITS,
+    "abs": lambda x: (x < 0).choose(-x, x),
+    "quotient": _quotient,
+}
 _BOOLS: dict[str, Emit] = {
     **_ANY_TYPE,
     **_BITS,
@@ -72,14 +82,20 @@ _TABLES: dict[torch.dtype, dict[str, Emit]] = {
 }
 
 
+def has_type(node: Node) -> bool:
+    return node.dtype in _TABLES
+
+
 def has_kernel(node: Node) -> bool:
     """For a node of the IR that is computed for each row."""
-    if any(value.dtype not in _TABLES for value in (node, *node.args)):
+    if not all(map(has_type, (node, *node.args))):
         return False
     if node.op in ("matmul", "outer", "total"):
         return node.dtype is torch.float32
-    op = REDUCTIONS.get(node.op, node.op)
-    return op in ("input", "const", "view", "cat", "cast") or op in _TABLES[node.args[-1].dtype]
+    if node.op in ("input", "const", "view", "cat", "cast", "take", "checked"):
+        return True
+    op = {**REDUCTIONS, **RUNNING, "put": "add", "dot": "mul"}.get(node.op, node.op)
+    return op != "torch" and op in _TABLES[node.args[0 if node.op == "put" else -1].dtype]
 
 
 def apply(op: str, dtype: torch.dtype, *args: Value) -> Value:

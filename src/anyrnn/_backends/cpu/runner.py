@@ -1,6 +1,6 @@
 """Runs a captured cell as generated kernels."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,21 +10,21 @@ from anyrnn._backends.cpu import memory, threads
 from anyrnn._backends.cpu.arguments import Arguments
 from anyrnn._backends.cpu.launch import Kernel, work_per_token
 from anyrnn._backends.cpu.plan import make_plan
-from anyrnn._backends.cpu.pointwise import has_kernel
+from anyrnn._backends.cpu.pointwise import has_kernel, has_type
+from anyrnn._backends.cpu.schedule import Region, Schedule
 from anyrnn._backends.cpu.stepper import Stepper
 from anyrnn._backends.cpu.target import host
 from anyrnn._backends.runner import Gradients, Tape, Upstream
-from anyrnn._capture.capture import Capture
+from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
-from anyrnn._compiler.ir import Kind, ancestors
 from anyrnn._compiler.partition import Sweep
 from anyrnn._errors import NotFusable, dtype_name
 from anyrnn._layout import Layout, Ragged
 
 # Less forward work than this, in multiply-adds, is done before another thread has woken.
 WORK_PER_WORKER = 400_000
-# Of all the values that a step computes for one row.
+# Of all the values that a step holds in memory for one row.
 MAX_ROW_BYTES = 1 << 20
 # In backward each worker sums gradients as large as the weights. Beyond two workers, they share this much.
 MAX_SUM_BYTES = 256 << 20
@@ -36,14 +36,14 @@ class CpuRunner:
     name = "fused"
     free_tokens = 1 << 20
 
-    def __init__(self, capture: Capture) -> None:
-        self._program, self._signature = capture.program, capture.signature
-        _require_kernels(capture)
-        self._target = host()
+    def __init__(self, forward: Sweep, backward: Sweep, signature: Signature) -> None:
+        self.sweep, self._signature, self._target = forward, signature, host()
+        for sweep in (forward, backward):
+            _require_kernels(sweep, self._target.lanes)
         self._kernels: dict[Sweep, Kernel] = {}
         self._stepper: Stepper | None = None
-        self._tokens_per_worker = -(-WORK_PER_WORKER // work_per_token(self._program.forward))
-        matrix_bytes = self.kernel(self._program.forward).schedule.panel_bytes
+        self._tokens_per_worker = -(-WORK_PER_WORKER // work_per_token(self.sweep))
+        matrix_bytes = self.kernel(self.sweep).schedule.panel_bytes
         self._wide = matrix_bytes > WIDE_BYTES and not self._signature.sealed
         self._most_workers = max(MAX_SUM_BYTES // (matrix_bytes + 1), 2)
 
@@ -53,15 +53,15 @@ class CpuRunner:
             self._kernels.setdefault(sweep, kernel)
         return self._kernels[sweep]
 
-    def stepper(self, weights: dict[int, Tensor]) -> Stepper:
-        """For a sealed cell, without gradients."""
-        if self._stepper is None:
-            kernel = self.kernel(self._program.forward)
+    def stepper(self, weights: dict[int, Tensor]) -> Stepper | None:
+        """For a sealed cell, without gradients. A step that can fail must not write to the table."""
+        kernel = self.kernel(self.sweep)
+        if self._stepper is None and not kernel.schedule.checks:
             self._stepper = Stepper(kernel.schedule, kernel.laid_out(weights), self._target, self._tokens_per_worker)
         return self._stepper
 
     def tape_costs(self) -> tuple[int, int]:
-        return self.kernel(self._program.forward).tape_bytes_per_token, 0
+        return self.kernel(self.sweep).tape_bytes_per_token, 0
 
     def drawback(self, layout: Layout) -> str | None:
         """Why torch's own products would be faster for this call."""
@@ -73,11 +73,12 @@ class CpuRunner:
     def forward(
         self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
     ) -> list[Tensor]:
-        sweep = self._program.forward
+        sweep = self.sweep
         kernel = self.kernel(sweep)
         plan = make_plan(layout, min(threads.available(), self._most_workers), self._tokens_per_worker)
         arguments = kernel.arguments()
-        _add_sequences(arguments, sweep, layout, {"inputs": operands.inputs}, enumerate(outputs))
+        _add_sequences(arguments, sweep, layout, {"inputs": operands.inputs}, dict(enumerate(outputs)))
+        _add_constants(arguments, sweep, layout, operands.constants)
         final = self._add_carry(arguments, sweep, layout, operands.state)
         for position, leaf in enumerate(operands.initial):
             arguments.given(("initial", position), leaf, (layout.rows,), sweep.carry[position][0])
@@ -111,8 +112,9 @@ class CpuRunner:
         kernel = self.kernel(sweep)
         arguments = kernel.arguments()
         _add_sequences(
-            arguments, sweep, layout, {"inputs": operands.inputs, "output_grads": upstream.outputs}, input_grads.items()
+            arguments, sweep, layout, {"inputs": operands.inputs, "output_grads": upstream.outputs}, input_grads
         )
+        row_sums = _add_constants(arguments, sweep, layout, operands.constants)
         state_grads = self._add_carry(arguments, sweep, layout, upstream.state)
         initial_grads = {}
         for position, leaf in enumerate(operands.initial):
@@ -120,7 +122,7 @@ class CpuRunner:
                 initial_grads[position] = self._signature.state[position].zeros(layout.rows)
                 arguments.own(("initial", position), initial_grads[position], 1)
         weight_grads = kernel.launch(arguments, tape.plan, weights, tape.tensors[0])
-        return Gradients(weight_grads, state_grads, initial_grads)
+        return Gradients(weight_grads, state_grads, initial_grads, row_sums)
 
     def _add_carry(
         self, arguments: Arguments, sweep: Sweep, layout: Layout, first: Sequence[Tensor | None]
@@ -141,29 +143,34 @@ def _add_sequences(
     sweep: Sweep,
     layout: Layout,
     given: Mapping[str, Sequence[Any]],
-    results: Iterable[tuple[int, Tensor]],
+    results: Mapping[int, Tensor],
 ) -> None:
-    for node in sweep.inputs:
-        role, position = node.params
-        arguments.given(node.params, given[role][position], layout.shape, node)
-    for position, result in results:
-        arguments.own(("results", position), result, 2)
+    for node, (role, position) in sweep.inputs.items():
+        arguments.given((role, position), given[role][position], layout.shape, node)
+    for position in sweep.outputs if results else ():
+        arguments.own(("results", position), results[position], 2)
 
 
-def _require_kernels(capture: Capture) -> None:
-    signature = capture.signature
-    if (device := signature.inputs[0].device).type != "cpu":
-        raise NotFusable(f"its tensors are on {device}, and there are kernels only for the CPU")
-    step = capture.program.step
-    nodes = [
-        node
-        for node in ancestors(step.results() + step.state)
-        if node.kind is Kind.ROW or node.op in ("outer", "total")
-    ]
-    for node in nodes:
-        if any(value.dtype is torch.float64 for value in (node, *node.args)):
+def _add_constants(arguments: Arguments, sweep: Sweep, layout: Layout, constants: list[Tensor]) -> dict[int, Tensor]:
+    """Gives the tensors that the rows' sums will be added to."""
+    if not sweep.constants and not sweep.row_sums:
+        return {}
+    sums = [Slot(node.shape, node.dtype, memory.CPU).zeros(layout.rows) for node in sweep.row_sums]
+    pairs = [*zip(sweep.constants, constants), *zip(sweep.row_sums, sums)]
+    for position, (node, tensor) in enumerate(pairs):
+        arguments.whole((Region.ROW, position), tensor, layout.rows * node.size, node.dtype)
+    return dict(enumerate(sums))
+
+
+def _require_kernels(sweep: Sweep, lanes: int) -> None:
+    given = [*sweep.inputs, *sweep.constants]
+    for node in (*sweep.loop, *sweep.row_values(), *sweep.sums, *sweep.constants):
+        values = [node] if node in given else [node, *node.args]
+        if any(value.dtype is torch.float64 for value in values):
             raise NotFusable("it computes in float64, and kernels compute in float32")
-        if not has_kernel(node):
-            raise NotFusable(f"{node.op} at {node.source} has no kernel for {dtype_name(node.args[-1].dtype)}")
-    if sum(node.nbytes for node in nodes if node.kind is Kind.ROW and node.op != "view") > MAX_ROW_BYTES:
-        raise NotFusable(f"a step computes more than {MAX_ROW_BYTES >> 20} MB for each row")
+        if node.op == "torch" and node not in given:
+            raise NotFusable(f"{node.params.name} at {node.source} has no kernel, and the next state depends on it")
+        if not (has_type(node) if node in given else has_kernel(node)):
+            raise NotFusable(f"{node.op} at {node.source} has no kernel for {dtype_name(values[-1].dtype)}")
+    if sum(Schedule(sweep.hoisting_only_products(), lanes).pitches.values()) > MAX_ROW_BYTES:
+        raise NotFusable(f"a step holds more than {MAX_ROW_BYTES >> 20} MB for each row")

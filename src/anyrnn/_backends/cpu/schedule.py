@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyrnn._compiler.ir import Kind, Node, Shape
-from anyrnn._compiler.ops import FUNCTIONS, REDUCTIONS
+from anyrnn._compiler.ops import FUNCTIONS, READ_DENSELY, REDUCTIONS
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.views import Layout, dense_strides
 
@@ -22,6 +22,7 @@ class Region(enum.StrEnum):
     STEP = "one entry for each row of a step"
     BLOCK = "one for each token of a block"
     TAPE = "one for each token of the call"
+    ROW = "one for each row of the call, in a tensor of its own; a store adds to it"
 
 
 class Buffer(NamedTuple):
@@ -44,6 +45,11 @@ class Pass:
     shape: Shape
     nodes: list[Node] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+
+    @property
+    def axis(self) -> int | None:
+        """That of its reductions, which is the innermost loop."""
+        return next((node.params for node in self.nodes if node.op in REDUCTIONS), None)
 
     @property
     def costly(self) -> bool:
@@ -84,17 +90,21 @@ class Schedule:
         self.buffers: dict[Node, Buffer] = {}
         # Forward and backward lay out the tape alike, because it comes first and depends on nothing else.
         self.tape = {node: self._allocate(node, Region.TAPE) for node in sweep.tape}
-        self._given = set(sweep.tape) if sweep.backward else set()
+        self._given = {*sweep.inputs, *sweep.constants, *(sweep.tape if sweep.backward else ())}
+        by_row = [Buffer(Region.ROW, at, node.nbytes, 0) for at, node in enumerate(sweep.constants + sweep.row_sums)]
+        self.buffers.update(zip(sweep.constants, by_row))
+        self._row_sums = dict(zip(sweep.row_sums, by_row[len(sweep.constants) :]))
         self.buffers.update({node: buffer for node, buffer in self.tape.items() if self.base(node) is node})
         stages = {"before": sweep.before, "loop": sweep.loop, "after": sweep.after}
         entering = [node for node, _ in sweep.carry.values()]
         self._stage = {node: name for name, nodes in stages.items() for node in nodes} | dict.fromkeys(entering, "loop")
         self._outlives_step = {
-            *(self.base(arg) for node in sweep.after for arg in node.args),
+            *(self.base(arg) for node in sweep.after if node.op != "view" for arg in node.args),
             *map(self.base, sweep.outputs.values()),
         }
         self.carry = {position: self._allocate(node, Region.STEP) for position, (node, _) in sweep.carry.items()}
-        self.stages = {name: self._group(nodes) for name, nodes in stages.items()}
+        self.stages = {name: self._group(name, nodes) for name, nodes in stages.items()}
+        self.checks = [node for node in self._stage if node.op == "checked"]
         self._store_what_leaves_passes()
         self.panels = self._lay_out_panels()
         self.accumulators = self._lay_out_accumulators()
@@ -136,11 +146,13 @@ class Schedule:
         self.slack[region] += 5 * CACHE_LINE
         return buffer
 
-    def _group(self, nodes: list[Node]) -> list[Pass | Node]:
+    def _group(self, stage: str, nodes: list[Node]) -> list[Pass | Node]:
         items: list[Pass | Node] = []
         ready: dict[Node, int] = {}  # the item that completes a node
 
-        def join(shape: Shape, operands: tuple[Node, ...], costly: bool = False) -> tuple[Pass, int]:
+        def join(
+            shape: Shape, operands: tuple[Node, ...], costly: bool = False, axis: int | None = None
+        ) -> tuple[Pass, int]:
             """The last pass of this shape, if the operands are complete before it or in its registers."""
             earliest = 0
             for operand in operands:
@@ -150,12 +162,13 @@ class Schedule:
                 if isinstance(item := items[position], Pass) and item.shape == shape:
                     if costly and item.costly:
                         break
-                    return item, position
+                    if axis is None or item.axis in (None, axis):
+                        return item, position
             items.append(item := Pass(shape))
             return item, len(items) - 1
 
         for node in nodes:
-            if node.op in ("matmul", "outer", "total"):
+            if node.op in READ_DENSELY:
                 items.append(node)
                 ready[node] = len(items) - 1
             elif node.op == "cat":
@@ -163,14 +176,18 @@ class Schedule:
                     item, position = join(part.shape, (part,))
                     item.stores.append(Store(part, self.buffer(node), layout))
                     ready[node] = max(ready.get(node, 0), position)
+            elif node.op in REDUCTIONS:
+                item, ready[node] = join(node.args[0].shape, node.args, axis=node.params)
+                item.nodes.append(node)
             elif node.op != "view":
-                item, ready[node] = join(
-                    node.args[0].shape if node.op in REDUCTIONS else node.shape, node.args, node.op in FUNCTIONS
-                )
+                item, ready[node] = join(node.shape, node.args, node.op in FUNCTIONS)
                 item.nodes.append(node)
             elif node in self.tape:  # a slice is kept without the rest of its source
                 item, _ = join(node.shape, (node,))
                 item.stores.append(Store(node, self.tape[node], Layout.dense(node.shape)))
+        for node, buffer in self._row_sums.items():
+            if self._stage.get(self.base(node), "after") == stage:
+                join(node.shape, (node,))[0].stores.append(Store(node, buffer, Layout.dense(node.shape)))
         return items
 
     def _store_what_leaves_passes(self) -> None:

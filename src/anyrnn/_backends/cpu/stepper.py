@@ -17,8 +17,8 @@ from anyrnn._backends.cpu.code import Value
 from anyrnn._backends.cpu.frame import Frame, scratch_layout
 from anyrnn._backends.cpu.kernel import emit_tasks
 from anyrnn._backends.cpu.launch import LaidOut
-from anyrnn._backends.cpu.passes import emit_product, emit_stage
 from anyrnn._backends.cpu.schedule import CACHE_LINE, Schedule
+from anyrnn._backends.cpu.stages import emit_product, emit_stage
 from anyrnn._backends.cpu.target import Target
 from anyrnn._compiler.ir import Node
 from anyrnn._layout import Integers
@@ -57,8 +57,8 @@ class Stepper:
     ) -> Arguments:
         """`slots` are distinct rows of `table` and `used_at`, which the job does not keep alive, so they can grow."""
         arguments, rows = Arguments(self.places, self._base.job), len(slots)
-        for node in self.sweep.inputs:
-            arguments.given(node.params, inputs[node.params[1]], (rows,), node)
+        for node, key in self.sweep.inputs.items():
+            arguments.given(key, inputs[key[1]], (rows,), node)
         for position, output in enumerate(outputs):
             arguments.own(("results", position), output, 1)
         for position, (node, _) in self.sweep.carry.items():
@@ -118,7 +118,7 @@ def _emit_stages(frame: Frame, size: Value) -> None:
     """A few rows wait for the weights. So every other step begins with those that the last one left in the cache."""
     code, schedule, turns = frame.code, frame.schedule, frame.scratch("progress")
     items = [item for stage in schedule.stages.values() for item in stage if isinstance(item, Node)]
-    leading = [node for node in items if node.args[0].base.op == "input"]
+    leading = [node for node in items if node.op == "matmul" and node.args[0].base.op == "input"]
     turns[0] += 1
     with code.either((turns[0] & 1).eq(0) | (size > FEW_ROWS)) as (onward, back):
         with onward:
@@ -151,8 +151,8 @@ def _emit_step(frame: Frame) -> None:
                 inside = start + place * pitch
                 code.copy(*((inside, outside) if inward else (outside, inside)), node.nbytes)
 
-        for node in sweep.inputs:
-            move(node, node.params, inward=True)
+        for node, key in sweep.inputs.items():
+            move(node, key, inward=True)
         for position, (entering, _) in sweep.carry.items():
             move(entering, ("table", position), inward=True)
         _emit_stages(frame, size)

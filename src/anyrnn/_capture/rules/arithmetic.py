@@ -1,16 +1,13 @@
-"""Rules for pointwise ops and matrix products."""
+"""Rules for pointwise ops."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from anyrnn._capture.rules.table import RULES, Result, Rule, rule
-from anyrnn._capture.traced import Traced, cat, pointwise
-from anyrnn._compiler.ir import Kind
-from anyrnn._compiler.kinds import MIXES_ROWS
+from anyrnn._capture.rules.table import RULES, NoKernel, Result, Rule, rule
+from anyrnn._capture.traced import Traced, checked, pointwise
+from anyrnn._compiler.ir import Check
 from anyrnn._compiler.ops import COMPARISONS, FUNCTIONS
-from anyrnn._errors import NotFusable
 
 
 def _same_name(op: str) -> Rule:
@@ -33,7 +30,7 @@ def _logical(op: str) -> Rule:
 def _rounding(op: str) -> Rule:
     def lower(out: Result, x: Traced, decimals: int = 0) -> Traced:
         if decimals:
-            raise NotFusable("has no kernel")
+            raise NoKernel
         return pointwise(op, x) if out.dtype.is_floating_point else x
 
     return lower
@@ -70,10 +67,13 @@ def rsub(out: Result, left: Any, right: Any, alpha: float = 1) -> Traced:
 
 @rule("div")
 def div(out: Result, left: Any, right: Any, rounding_mode: str | None = None) -> Traced:
-    if not out.dtype.is_floating_point:
-        raise NotFusable("has no kernel for integers")
     if rounding_mode == "floor":
         return floor_divide(out, left, right)
+    if not out.dtype.is_floating_point:
+        if isinstance(right, Traced) or right == 0:
+            right = right.to(out.dtype) if isinstance(right, Traced) else out.full(0)
+            right = checked(pointwise("ne", right, 0), right, Check(RuntimeError, "an integer is divided by zero", 1))
+        return pointwise("quotient", left, right, dtype=out.dtype)
     quotient = pointwise("div", left, right, dtype=out.dtype)
     return pointwise("trunc", quotient) if rounding_mode else quotient
 
@@ -82,14 +82,23 @@ def div(out: Result, left: Any, right: Any, rounding_mode: str | None = None) ->
 def floor_divide(out: Result, left: Any, right: Any) -> Traced:
     """Through the remainder, as in Python: the plain quotient may round up to a whole number."""
     multiple = pointwise("sub", left, remainder(out, left, right), dtype=out.dtype)
+    if not out.dtype.is_floating_point:
+        return div(out, multiple, right)
     floored = pointwise("round", div(out, multiple, right))
     by_zero = pointwise("eq", out.full(0), right, dtype=out.dtype)
     return pointwise("where", by_zero, div(out, left, right), floored)
 
 
+@rule("fmod")
+def fmod(out: Result, left: Any, right: Any) -> Traced:
+    if out.dtype.is_floating_point:
+        return pointwise("fmod", left, right, dtype=out.dtype)
+    return pointwise("sub", left, div(out, left, right) * right, dtype=out.dtype)
+
+
 @rule("remainder")
 def remainder(out: Result, left: Any, right: Any) -> Traced:
-    rest = pointwise("fmod", left, right, dtype=out.dtype)
+    rest = fmod(out, left, right)
     zero = out.full(0)
     signs = [pointwise("lt", value, zero, dtype=out.dtype) for value in (rest, right)]
     wraps = pointwise("bitwise_and", pointwise("ne", rest, 0), pointwise("ne", *signs))
@@ -187,17 +196,6 @@ def masked_fill(out: Result, x: Traced, mask: Traced, value: Any) -> Traced:
     return pointwise("where", mask, value, x, dtype=out.dtype)
 
 
-@rule("index_put")
-def index_put(
-    out: Result, x: Traced, indices: Sequence[Traced | None], value: Traced, accumulate: bool = False
-) -> Traced:
-    """`x[mask] = number`."""
-    mask = indices[0]
-    if len(indices) > 1 or mask is None or mask.dtype is not torch.bool or value.shape or accumulate:
-        raise NotFusable("has no kernel")
-    return masked_fill(out, x, mask.reshape(mask.full_shape + (1,) * (len(x.shape) - len(mask.shape))), value)
-
-
 @rule("hardshrink_backward", "softshrink_backward")
 def shrink_backward(out: Result, grad: Traced, x: Traced, width: float) -> Traced:
     return pointwise("where", pointwise("le", pointwise("abs", x), width), 0, grad)
@@ -218,42 +216,3 @@ def frozen_batch_norm(
     result = (x - mean.reshape(channels)) * (scale if weight is None else scale * weight).reshape(channels)
     nothing = out.batch.full([0], 0, out.dtype)
     return [result if bias is None else result + bias.reshape(channels), nothing, nothing]
-
-
-@rule("mm")
-def mm(out: Result, left: Traced, right: Traced) -> Traced:
-    return left.mm(right)
-
-
-@rule("addmm")
-def addmm(out: Result, bias: Traced, left: Traced, right: Traced, beta: float = 1, alpha: float = 1) -> Traced:
-    product = left.mm(right) * alpha
-    return product + bias * beta if beta else product
-
-
-@rule("mv")
-def mv(out: Result, matrix: Traced, vector: Traced) -> Traced:
-    return matrix.mm(vector.reshape((*vector.full_shape, 1))).reshape(out.shape)
-
-
-@rule("dot")
-def dot(out: Result, left: Traced, right: Traced) -> Traced:
-    return (left * right).reduce("sum", [0]).reshape(())
-
-
-@rule("bmm")
-def bmm(out: Result, left: Traced, right: Traced) -> Traced:
-    """One product for each head. `einsum` comes here too, usually with a single one."""
-    if 0 in (left.axis, right.axis):
-        if left.full_shape[2] == 1:  # an outer product
-            return left * right
-        if out.shape[1:] == (1, 1):  # a dot product
-            return (left * right.transpose(1, 2)).reduce("sum", [2])
-        raise NotFusable("has no kernel for a product of two matrices of the same row")
-    if left.axis is None and right.axis is None and Kind.SUMMED in (left.node.kind, right.node.kind):
-        raise NotFusable(MIXES_ROWS)
-    heads = []
-    for head in range(out.shape[0]):
-        factors = [side.slice(0, head, head + 1).reshape(side.full_shape[1:]) for side in (left, right)]
-        heads.append(factors[0].mm(factors[1]).reshape((1, *out.shape[1:])))
-    return cat(heads, 0)

@@ -1,15 +1,15 @@
-"""Rules for sums, means, extremes and variances."""
+"""Rules for sums, means, extremes, variances and running sums."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from anyrnn._capture.rules.table import RULES, Result, Rule, rule
-from anyrnn._capture.traced import Traced, pointwise
-from anyrnn._compiler.ir import TorchCall
-from anyrnn._errors import NotFusable
+from anyrnn._capture.traced import Traced, pointwise, positions
+from anyrnn._compiler.ops import RUNNING
 
 Dims = Sequence[int] | int | None
 
@@ -20,14 +20,6 @@ def _dims(x: Traced, dims: Dims) -> Sequence[int]:
 
 def _count(x: Traced, dims: Sequence[int]) -> int:
     return math.prod(x.shape[x.feature_axis(dim)] for dim in dims)
-
-
-def _positions(x: Traced, dim: int) -> Traced:
-    """0, 1, 2, ... along `dim`, ready to broadcast against `x`."""
-    dim = x.feature_axis(dim)
-    shape = tuple(size if axis == dim else 1 for axis, size in enumerate(x.shape))
-    call = TorchCall(torch.ops.aten.arange.default, (x.shape[dim],), {"device": x.batch.device})
-    return Traced(x.batch, x.graph.torch_call(call, [], shape, torch.int64), shape, None)
 
 
 @rule("sum", "prims.sum")
@@ -59,12 +51,12 @@ def _extreme(op: str) -> Rule:
     return lambda out, x, dims=None, *_: x.reduce(op, _dims(x, dims)).reshape(out.shape)
 
 
-def _first_position(op: str) -> Rule:
+def first_position(op: str) -> Rule:
     def lower(out: Result, x: Traced, dim: int | None = None, *_: Any) -> Traced:
         extreme = x.reduce(op, _dims(x, dim))
         assert dim is not None
         found = pointwise("bitwise_or", pointwise("eq", x, extreme), pointwise("ne", x, x))
-        return pointwise("where", found, _positions(x, dim), x.shape[dim]).reduce("amin", [dim]).reshape(out.shape)
+        return pointwise("where", found, positions(x, dim), x.shape[dim]).reduce("amin", [dim]).reshape(out.shape)
 
     return lower
 
@@ -74,7 +66,7 @@ def _extreme_and_position(op: str) -> Rule:
         if out.overload == "other":
             return pointwise({"amax": "maximum", "amin": "minimum"}[op], *args, dtype=out.dtype)
         extreme = _extreme(op)(out, *args)
-        return [extreme, _first_position(op)(out, *args)] if out.overload == "dim" else extreme
+        return [extreme, first_position(op)(out, *args)] if out.overload == "dim" else extreme
 
     return lower
 
@@ -85,16 +77,17 @@ def _quantifier(op: str) -> Rule:
 
 for _name, _logical in (("max", "any"), ("min", "all")):
     RULES[f"a{_name}"] = _extreme(f"a{_name}")
-    RULES[f"arg{_name}"] = _first_position(f"a{_name}")
+    RULES[f"arg{_name}"] = first_position(f"a{_name}")
     RULES[_name] = _extreme_and_position(f"a{_name}")
     RULES[_logical] = _quantifier(f"a{_name}")
 
 
-@rule("scatter")
-def scatter(out: Result, x: Traced, dim: int, index: Traced, source: Any, **options: Any) -> Traced:
-    """Only the case that the gradient of `max(dim)` needs: one position for each vector, known to be in range."""
-    alone = tuple(1 if axis == dim % len(out.shape) else size for axis, size in enumerate(out.shape))
-    fits = index.full_shape == alone and (not isinstance(source, Traced) or source.full_shape == alone)
-    if options or not fits or not (index.node.base.op == "amin" or out.shape[dim] == 1):
-        raise NotFusable("has no kernel")
-    return pointwise("where", pointwise("eq", _positions(x, dim), index), source, x, dtype=out.dtype)
+def _running(op: str) -> Rule:
+    def lower(out: Result, x: Traced, dim: int, **_: Any) -> Traced:
+        x, dim = x.to(out.dtype), x.feature_axis(dim)
+        return x if x.shape[dim] == 1 else replace(x, node=x.graph.running(op, x.node_axis(dim), x.node))
+
+    return lower
+
+
+RULES.update({op: _running(op) for op in RUNNING})

@@ -5,12 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anyrnn._capture.rules.table import Result, rule
+from anyrnn._capture.rules.table import NoKernel, Result, rule
 from anyrnn._capture.traced import Traced, cat
+from anyrnn._compiler.views import Layout
 from anyrnn._errors import NotFusable
-
-# Views have no negative strides, so a flip is a join of slices.
-_MAX_FLIPPED = 128
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "prims.squeeze")
 _IDENTITIES = ("alias", "detach", "clone", "prims.view_of", "prims.clone", "_conj", "conj_physical")
@@ -18,8 +16,8 @@ _IDENTITIES = ("alias", "detach", "clone", "prims.view_of", "prims.clone", "_con
 
 @rule(*_RESHAPES, *_IDENTITIES, structural=True)
 def reshape(out: Result, x: Traced, *_: Any, **__: Any) -> Traced:
-    if out.dtype is not x.dtype:
-        raise NotFusable("reads the bits of a tensor as another dtype")
+    if out.dtype is not x.dtype:  # it reads the bits as another dtype
+        raise NoKernel
     return x.reshape(out.shape)
 
 
@@ -42,6 +40,16 @@ def expand(out: Result, x: Traced, *_: Any, **__: Any) -> Traced:
 def broadcast_in_dim(out: Result, x: Traced, shape: Sequence[int], dims: Sequence[int]) -> Traced:
     sizes = dict(zip(dims, x.full_shape))
     return x.reshape([sizes.get(dim, 1) for dim in range(len(shape))]).expand(shape)
+
+
+@rule("as_strided", structural=True)
+def as_strided(out: Result, x: Traced, shape: Sequence[int], strides: Sequence[int], offset: int | None = 0) -> Traced:
+    per_row = int(x.axis is not None)
+    layout = Layout(tuple(shape[per_row:]), tuple(strides[per_row:]), offset or 0)
+    by_rows = x.axis == 0 and x.lead == 1 and (*shape[:1], *strides[:1]) == (out.batch.rows, x.node.size)
+    if (per_row and not by_rows) or layout.end > x.node.size:
+        raise NotFusable("has no kernel")
+    return Traced(x.batch, x.graph.view(x.node, layout), (1,) * per_row + layout.shape, x.axis)
 
 
 @rule("repeat", structural=True)
@@ -140,15 +148,6 @@ def slice_backward(out: Result, grad: Traced, _: Any, dim: int, start: int, end:
 @rule("select_backward", structural=True)
 def select_backward(out: Result, grad: Traced, _: Any, dim: int, index: int) -> Traced:
     return select_scatter(out, out.full(0), grad, dim, index)
-
-
-@rule("flip")
-def flip(out: Result, x: Traced, dims: Sequence[int]) -> Traced:
-    for dim in dims:
-        if x.shape[x.feature_axis(dim)] > _MAX_FLIPPED:
-            raise NotFusable(f"has no kernel for more than {_MAX_FLIPPED} elements")
-        x = cat([x.slice(dim, at, at + 1) for at in reversed(range(x.shape[dim]))], dim)
-    return x
 
 
 @rule("roll")

@@ -7,9 +7,17 @@ import torch
 
 from anyrnn._capture.traced import Batch, Traced
 from anyrnn._compiler.ir import Shape
+from anyrnn._errors import NotFusable
 
 Rule = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Rule)
+
+
+class NoKernel(NotFusable):
+    """The op has no rule for these arguments, but may be left to torch."""
+
+    def __init__(self) -> None:
+        super().__init__("has no kernel")
 
 
 class Result(NamedTuple):

@@ -1,6 +1,7 @@
 """Cuts a layout into stretches of time that run one after another on all rows."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,9 +28,6 @@ class Segment(NamedTuple):
     layout: Layout
     times: slice  # of the sequences. A ragged segment has them whole, and only some of their events.
 
-    def of(self, sequences: Sequence[Tensor]) -> list[Tensor]:
-        return [leaf[self.times] for leaf in sequences]
-
     def alone(self) -> Layout:
         """The layout of what `take` gives."""
         if isinstance(layout := self.layout, Grid):
@@ -46,6 +44,33 @@ class Segment(NamedTuple):
 
     def put(self, sequence: Tensor, piece: Tensor) -> None:
         sequence[self._index()] = piece.to(sequence.dtype)
+
+    @contextlib.contextmanager
+    def writing(self, sequences: dict[int, Tensor]) -> Iterator[dict[int, Tensor]]:
+        """Gives its own steps of new sequences, to be filled in."""
+        if isinstance(self.layout, Grid):
+            yield {key: sequence[self.times] for key, sequence in sequences.items()}
+            return
+        size = len(self.layout.events)
+        pieces = {key: sequence.new_empty(size, *sequence.shape[1:]) for key, sequence in sequences.items()}
+        yield pieces
+        for key, piece in pieces.items():
+            self.put(sequences[key], piece)
+
+
+def single_steps(layout: Layout) -> Iterator[Segment]:
+    """In the order that they run. There is always one."""
+    if isinstance(layout, Grid):
+        for t in range(layout.steps)[:: -1 if layout.reverse else 1] or [0]:
+            yield Segment(layout.between(t, min(t + 1, layout.steps)), slice(t, t + 1))
+        return
+    for k in range(layout.lengths.max(initial=1)):
+        yield Segment(_between(layout, k, k + 1), slice(None))
+
+
+def _between(layout: Ragged, first: int, last: int) -> Ragged:
+    lengths = (layout.lengths - first).clip(0, last - first)
+    return Ragged(lengths, layout.events[ranges(layout.offsets + first, lengths)], layout.starts, layout.shape[0])
 
 
 class Timeline:
@@ -74,6 +99,4 @@ class Timeline:
             start, end = (self.steps - end, self.steps - start) if layout.reverse else (start, end)
             return Segment(layout.between(start, end), slice(start, end))
         first, last = self._ends.searchsorted([start * self.step_bytes, end * self.step_bytes], "right")
-        lengths = (layout.lengths - first).clip(0, last - first)
-        events = layout.events[ranges(layout.offsets + first, lengths)]
-        return Segment(Ragged(lengths, events, layout.starts, layout.shape[0]), slice(None))
+        return Segment(_between(layout, first, last), slice(None))

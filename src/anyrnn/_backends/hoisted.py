@@ -1,0 +1,238 @@
+"""Runs with torch's ops what has been hoisted out of a sweep, around another runner for its core."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
+from anyrnn._backends.tokens import Tokens, blocks_of
+from anyrnn._cell.call import Operands
+from anyrnn._cell.samples import Slot
+from anyrnn._compiler.evaluate import Evaluator, Values, contraction
+from anyrnn._compiler.hoist import Hoisted
+from anyrnn._compiler.ir import Kind, Node
+from anyrnn._compiler.partition import Sweep
+from anyrnn._layout import Layout
+
+# Of the widest value in a block of tokens.
+BLOCK_ELEMENTS = 1 << 20
+# Of the index of a token.
+INDEX_BYTES = 32
+
+
+class _Evaluators:
+    def __init__(self, parts: Hoisted, device: torch.device) -> None:
+        self.shared = Evaluator([node for node in parts.shared if node.op != "input"], device)
+        self.per_row, self.ahead, self.behind, self.summed, self.finish = (
+            Evaluator(stage.nodes, device)
+            for stage in (parts.per_row, parts.ahead, parts.behind, parts.summed, parts.finish)
+        )
+
+
+class HoistedRunner:
+    free_tokens = 0
+
+    def __init__(
+        self, core: Runner, hoist: Callable[[Sweep], Hoisted], forward: Sweep, backward: Sweep, device: torch.device
+    ) -> None:
+        self.core, self.name, self.hoist = core, core.name, hoist
+        self._forward, self._both, self._device = forward, (hoist(forward), hoist(backward)), device
+        self._evaluators: dict[Sweep, _Evaluators] = {}
+        sizes = [node.size for node in self._token_values()]
+        self._block_tokens = max(BLOCK_ELEMENTS // max(sizes, default=1), 1)
+
+    def _token_values(self) -> list[Node]:
+        stages = [stage for parts in self._both for stage in (parts.ahead, parts.behind)]
+        return [node for stage in stages for node in stage.reads + stage.nodes if node.kind is Kind.ROW]
+
+    def tape_costs(self) -> tuple[int, int]:
+        token, step = self.core.tape_costs()
+        passed = [node for parts in self._both for node in (*parts.ahead.gives, *parts.outputs.values())]
+        return token + INDEX_BYTES + sum(node.nbytes for node in self._token_values() + passed), step
+
+    def drawback(self, layout: Layout) -> str | None:
+        return self.core.drawback(layout)
+
+    def _begin(self, sweep: Sweep, layout: Layout, weights: dict[int, Tensor], operands: Operands) -> "_Run":
+        if sweep not in self._evaluators:
+            self._evaluators[sweep] = _Evaluators(self.hoist(sweep), self._device)
+        return _Run(self.hoist(sweep), self._evaluators[sweep], layout, weights, operands, self._device)
+
+    def forward(
+        self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
+    ) -> list[Tensor]:
+        run = self._begin(self._forward, layout, weights, operands)
+        parts, blocks = run.parts, blocks_of(layout, self._block_tokens, self._device) if self._token_values() else []
+        kept: list[Values] = [{} for _ in blocks]
+        core_operands = run.ahead(blocks, kept, {"inputs": operands.inputs})
+        results = run.with_own_outputs(dict(enumerate(outputs))) if outputs or parts.behind.gives else {}
+        final = self.core.forward(layout, weights, core_operands, [results[at] for at in sorted(results)], tape)
+        taped = run.behind(blocks, kept, results, [] if tape is None else parts.tape)
+        if tape is not None:
+            tape.tensors, tape.plan = tape.tensors + taped, (tape.plan, len(tape.tensors), blocks)
+        return final
+
+    def backward(
+        self,
+        sweep: Sweep,
+        layout: Layout,
+        tape: Tape,
+        weights: dict[int, Tensor],
+        operands: Operands,
+        upstream: Upstream,
+        input_grads: dict[int, Tensor],
+    ) -> Gradients:
+        run = self._begin(sweep, layout, weights, operands)
+        parts, (plan, count, blocks) = run.parts, tape.plan
+        taped = iter(tape.tensors[count:])
+        kept = [{node: next(taped) for node in parts.tape} for _ in blocks]
+        core_operands = run.ahead(blocks, kept, {"inputs": operands.inputs, "output_grads": upstream.outputs})
+        results = run.with_own_outputs(input_grads)
+        core_tape = Tape(tape.tensors[:count], plan)
+        found = self.core.backward(parts.core, layout, core_tape, weights, core_operands, upstream, results)
+        run.sums.update({node: found.weights[position] for position, node in parts.core.weight_grads.items()})
+        run.sums.update(zip(parts.core.row_sums, found.constants.values()))
+        run.behind(blocks, kept, results, [])
+        found.weights, found.constants = run.finish(results)
+        return found
+
+
+class _Run:
+    """One sweep of one call. A row that takes no step is left out, because its context may hold anything."""
+
+    def __init__(
+        self,
+        parts: Hoisted,
+        evaluators: _Evaluators,
+        layout: Layout,
+        weights: dict[int, Tensor],
+        operands: Operands,
+        device: torch.device,
+    ) -> None:
+        self.parts, self._evaluate, self._layout, self._operands = parts, evaluators, layout, operands
+        self._device = device
+        given = {node: weights[node.params[1]].reshape(node.shape) for node in parts.shared if node.op == "input"}
+        self._shared = evaluators.shared(given)
+        active = np.flatnonzero(layout.counts())
+        self._rows, self._active = (
+            len(active),
+            None if len(active) == layout.rows else torch.from_numpy(active).to(device),
+        )
+        self._per_row = dict(self._shared)
+        if self._rows:
+            for node in parts.per_row.reads:
+                self._per_row[node] = self._of_active(operands.inputs[node.params[1]][0], node)
+            evaluators.per_row(self._per_row, self._rows)
+        self._constants = {node: self._for_all(self._per_row, node) for node in parts.per_row.gives}
+        self._sequences: Values = {}
+        self.sums: Values = {}  # over all tokens, or over each row's
+
+    def _slot(self, node: Node) -> Slot:
+        return Slot(node.shape, node.dtype, self._device)
+
+    def _of_active(self, rows: Tensor, node: Node) -> Tensor:
+        return (rows if self._active is None else rows[self._active]).reshape(self._rows, *node.shape)
+
+    def _for_all(self, values: Values, node: Node) -> Tensor:
+        if self._rows and self._active is None:
+            return values[node]
+        zeros = self._slot(node).zeros(self._layout.rows)
+        return zeros.index_copy_(0, self._active, values[node]) if self._rows and self._active is not None else zeros
+
+    def _read(self, nodes: list[Node], block: Tokens, kept: Values) -> Values:
+        values = dict(self._shared)
+        for node in nodes:
+            if node in kept:
+                values[node] = kept[node]
+            elif node in self._constants:
+                values[node] = self._constants[node][block.columns]
+            else:
+                values[node] = block.read(self._sequences[node]).reshape(block.size, *node.shape)
+        return values
+
+    def ahead(self, blocks: list[Tokens], kept: list[Values], roles: Mapping[str, Sequence[Any]]) -> Operands:
+        """Gives the operands of the core, and adds to `kept` what is read again behind it."""
+        parts, operands = self.parts, self._operands
+        self._sequences.update({node: roles[role][position] for node, (role, position) in parts.inputs.items()})
+        made = {
+            node: self._layout.new_sequence(*self._slot(node))
+            for node in parts.ahead.gives
+            if node in parts.core.inputs
+        }
+        for block, own in zip(blocks, kept) if parts.ahead.gives else ():
+            values = self._evaluate.ahead(self._read(parts.ahead.reads, block, own), block.size)
+            for node, sequence in made.items():
+                block.write(sequence, values[node])
+            own.update({node: values[node] for node in parts.ahead.gives if node in parts.behind.reads})
+        inputs = dict(enumerate(operands.inputs))
+        for node, (_, position) in parts.core.inputs.items():
+            if node in self._constants:
+                inputs[position] = self._constants[node].expand(*self._layout.shape, *node.shape)
+            elif node in made:
+                inputs[position] = made[node]
+        sequences = [inputs.get(position, operands.inputs[0]) for position in range(max(inputs) + 1)]
+        constants = [self._constants[node] for node in parts.core.constants]
+        return Operands(sequences, operands.state, operands.initial, constants)
+
+    def with_own_outputs(self, given: dict[int, Tensor]) -> dict[int, Tensor]:
+        missing = [(position, node) for position, node in self.parts.outputs.items() if position not in given]
+        return given | {position: self._layout.new_sequence(*self._slot(node)) for position, node in missing}
+
+    def behind(
+        self, blocks: list[Tokens], kept: list[Values], results: dict[int, Tensor], tape: list[Node]
+    ) -> list[Tensor]:
+        """Gives the values of `tape`, block by block."""
+        parts, taped = self.parts, list[Tensor]()
+        if not parts.behind.gives:
+            return taped
+        self._sequences.update({node: results[position] for position, node in parts.core.outputs.items()})
+        terms = [node.args[0] for node in parts.summed.reads if node.op == "steps" and len(node.args) == 1]
+        for node in parts.behind.gives:
+            if node.kind is Kind.SUMMED or node in terms:
+                self.sums[node] = self._slot(node).zeros(*[self._layout.rows][: node in terms])
+        for block, own in zip(blocks, kept):
+            values = self._evaluate.behind(self._read(parts.behind.reads, block, own), block.size)
+            own.clear()
+            for position, node in parts.outputs.items():
+                if position not in parts.core.outputs:
+                    block.write(results[position], values[node])
+            for node in parts.behind.gives:
+                if node.kind is Kind.SUMMED:
+                    self.sums[node] += values[node]
+                elif node in terms:
+                    self.sums[node].index_add_(0, block.columns, values[node])
+            taped += [values[node] for node in tape]
+        return taped
+
+    def finish(self, results: dict[int, Tensor]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+        """The gradients of the weights and of the context."""
+        parts, values = self.parts, self._per_row
+        if self._rows:
+            sequences = {node: results[position] for position, node in parts.outputs.items()}
+            for node in parts.summed.reads:
+                if node.op == "steps":
+                    total = self.sums[node.args[0]] if len(node.args) == 1 else self._product(node, sequences)
+                    values[node] = self._of_active(total, node)
+            self._evaluate.summed(values, self._rows)
+        for node in parts.finish.reads:
+            if node not in values:
+                values[node] = self.sums[node] if node in self.sums else self._slot(node).zeros()
+        self._evaluate.finish(values)
+        context_grads = {position: self._for_all(values, node) for position, node in parts.context_grads.items()}
+        return {position: values[node] for position, node in parts.weight_grads.items()}, context_grads
+
+    def _product(self, node: Node, sequences: Values) -> Tensor:
+        """Of two broadcasts, summed over steps. The sequences hold zeros where no step was taken."""
+        factors = []
+        for factor in node.args:
+            sequence = sequences[factor.base].flatten(2) if sequences[factor.base].dim() > 2 else sequences[factor.base]
+            sequence = sequence.contiguous()
+            shape, strides, offset = factor.params
+            factors.append(
+                sequence.as_strided((*sequence.shape[:2], *shape), (*sequence.stride()[:2], *strides), offset)
+            )
+        time, row = len(node.shape), len(node.shape) + 1
+        return contraction(node.args, [[time, row]] * 2, [row, *range(time)])(*factors)

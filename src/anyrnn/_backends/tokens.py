@@ -1,0 +1,43 @@
+"""The tokens of a layout in blocks, in no particular order, for work that does not depend on the state."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyrnn._layout import Grid, Layout
+
+
+class Tokens(NamedTuple):
+    times: Tensor | slice  # a slice of whole steps
+    columns: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.columns)
+
+    def read(self, sequence: Tensor) -> Tensor:
+        if isinstance(self.times, slice):
+            return sequence[self.times].flatten(0, 1)
+        return sequence[self.times, self.columns]
+
+    def write(self, sequence: Tensor, values: Tensor) -> None:
+        if isinstance(self.times, slice):
+            target = sequence[self.times]
+            target.copy_(values.reshape(target.shape))
+        else:
+            sequence[self.times, self.columns] = values.reshape(self.size, *sequence.shape[2:])
+
+
+def blocks_of(layout: Layout, most: int, device: torch.device) -> list[Tokens]:
+    if isinstance(layout, Grid) and layout.full and 0 < layout.rows <= most:
+        stride, rows = most // layout.rows, torch.arange(layout.rows, device=device)
+        firsts = range(0, layout.steps, stride)
+        return [Tokens(slice(t, t + stride), rows.repeat(min(stride, layout.steps - t))) for t in firsts]
+    if isinstance(layout, Grid):
+        places = np.nonzero(layout.taken())
+    else:
+        places = np.sort(layout.events), np.zeros_like(layout.events)
+    times, columns = (torch.from_numpy(np.ascontiguousarray(index)).to(device) for index in places)
+    return [Tokens(times[at : at + most], columns[at : at + most]) for at in range(0, len(times), most)]

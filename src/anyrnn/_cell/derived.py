@@ -1,0 +1,51 @@
+"""Weights that torch's own utilities derive from others, computed once for a call and not at every step."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.weight_norm import WeightNorm
+
+from anyrnn._cell.replica import replicate
+
+# These set an attribute from the weights alone, and so come to the same at every step.
+_PURE_HOOKS = (WeightNorm, prune.BasePruningMethod)
+
+
+def is_caching() -> bool:
+    return bool(parametrize._cache_enabled)
+
+
+@contextlib.contextmanager
+def uncached() -> Iterator[None]:
+    """For running a copy, which would otherwise share its cached weights with the original."""
+    enabled, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    try:
+        yield
+    finally:
+        parametrize._cache_enabled += enabled
+
+
+def with_weights_derived(cell: nn.Module) -> nn.Module | None:
+    """A copy that holds those weights as plain tensors, with their graph. None if the cell has none."""
+    modules = list(cell.modules())
+    hooks = [
+        {key: hook for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _PURE_HOOKS)}
+        for module in modules
+    ]
+    cached = [is_caching() and parametrize.is_parametrized(module) for module in modules]
+    if not any(hooks) and not any(cached):
+        return None
+    for module, own in zip(modules, hooks):
+        for hook in own.values():
+            hook(module, ())
+    replica = replicate(cell, lambda tensor: tensor)
+    for module, copy, own, is_cached in zip(modules, list(replica.modules()), hooks, cached):
+        for key in own:
+            del copy._forward_pre_hooks[key]
+        if is_cached:
+            names = list(module.get_submodule("parametrizations")._modules)
+            copy.__class__ = parametrize.type_before_parametrizations(module)
+            copy._parameters.update({name: getattr(module, name) for name in names})
+    return replica
