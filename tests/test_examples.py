@@ -3,6 +3,7 @@
 import re
 import wave
 
+import attention
 import cartpole
 import earthquakes
 import flights
@@ -71,3 +72,12 @@ def test_earthquakes(capsys, tmp_path):
     earthquakes.main([str(tmp_path), "--epochs", "2", "--picture", str(tmp_path / "volume.png")])
     assert len(re.findall(r"  \d\.\d{4}\n", capsys.readouterr().out)) == 3
     assert (tmp_path / "volume.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn")
+def test_attention(capsys):
+    attention.main(["--updates", "3"])
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-5
+    model = attention.Translator()
+    model(*attention.make_examples(5)).square().sum().backward()
+    assert all(weight.grad.any() for weight in model.parameters())
