@@ -33,15 +33,24 @@ def cell_of(layer):
     return DelayLine(layer.cells[0], layer.delay) if isinstance(layer, torchrecurrent.tauGRU) else layer.cells[0]
 
 
-def measure(name, steps, rows, hidden, seconds):
-    torch.manual_seed(0)
-    layer = getattr(torchrecurrent, name)(hidden, hidden)
-    case = Case(cell_of(layer), torch.randn(steps, rows, hidden, requires_grad=True), torch.randn(steps, rows, hidden))
+def compared(name, layer, steps, rows):
+    """The case, its contenders once they agree with the float64 loop, and a float32 loop's own error."""
+    x, upstream = (torch.randn(steps, rows, layer.hidden_size) for _ in range(2))
+    case = Case(cell_of(layer), x.requires_grad_(), upstream)
     contenders = {"anyrnn": case.ours, "layer": case.train(lambda: layer(case.x)[0], layer)}
     exact = case.reference(torch.float64)
     rounding = max(worst_error(case.reference(torch.float32, nudge), exact) for nudge in (-1, 0, 1))
     for who, run in contenders.items():
         require_same(f"{name} by {who}", run(), exact, rounding)
+    return case, contenders, rounding
+
+
+def measure(name, steps, rows, hidden, seconds):
+    torch.manual_seed(0)
+    layer = getattr(torchrecurrent, name)(hidden, hidden)
+    case, contenders, rounding = compared(name, layer, steps, rows)
+    # Some cells are so chaotic that anything passes over all the steps. Over a few, only the right result does.
+    compared(name, layer, min(steps, 8), rows)
     return take_turns(contenders, seconds), anyrnn.explain(case.cell, case.x).backend, rounding
 
 

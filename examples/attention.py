@@ -119,7 +119,7 @@ def spell(tokens, length, letters=SYMBOLS + MEANINGS):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=600)
+    parser.add_argument("--updates", type=int, default=1000)
     args = parser.parse_args(argv)
     torch.manual_seed(0)
     model = Translator()

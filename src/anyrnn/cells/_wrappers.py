@@ -175,12 +175,12 @@ class DropConnect(_Wrapper):
 
     # Copies get new masks: torch refuses to pickle a parametrised module, and its deep copies share one cache entry.
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = nn.Module.__getstate__(self)
         return state | {"_modules": self._modules | {"_masks": None}, "p": self.p}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         p = state.pop("p")
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self._make_masks(p)
 
     def _make_masks(self, p: float) -> None:
