@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

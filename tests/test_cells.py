@@ -18,8 +18,6 @@ import anyrnn
 from anyrnn import cells
 from anyrnn.cells import DropConnect, SLSTMCell, Zoneout
 
-TRAINING_BACKEND = "reference"  # of the wrappers, while they draw random numbers
-
 
 def normalised(value, norm):
     centred = value - value.mean(1, keepdim=True)
@@ -120,7 +118,7 @@ def seeded(run, *args, **options):
 
 
 def train_scan(cell, x, state=None, **options):
-    return anyrnn.scan(cell, x, state, backend=TRAINING_BACKEND, **options)
+    return anyrnn.scan(cell, x, state, backend="fused", **options)
 
 
 def test_only_the_cells_are_public():
@@ -130,8 +128,7 @@ def test_only_the_cells_are_public():
 def test_examples_in_the_manual():
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/cells.md").read_text(), re.DOTALL)
     assert blocks
-    with pytest.warns(match="reference loop") if TRAINING_BACKEND == "reference" else torch.enable_grad():
-        exec("\n".join(blocks), {"__name__": __name__})
+    exec("\n".join(blocks), {"__name__": __name__})
 
 
 @ready

@@ -74,7 +74,6 @@ def test_earthquakes(capsys, tmp_path):
     assert (tmp_path / "volume.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.filterwarnings("ignore:anyrnn")
 def test_attention(capsys):
     attention.main(["--updates", "3"])
     assert float(capsys.readouterr().out.split()[-1]) < 1e-5

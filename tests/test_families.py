@@ -22,11 +22,14 @@ def test_family(name):
         compare(family.cell, family.x, backend=backend, **random_flags(6, 5))
 
 
-def test_a_convolution_in_the_loop_is_staged():
+@pytest.mark.parametrize("heavy", [1, 1 << 30], ids=["step by step", "in blocks"])
+def test_a_convolution_in_the_loop_is_staged(heavy, monkeypatch):
+    monkeypatch.setattr("anyrnn._backends.staged.HEAVY_ELEMENTS", heavy)
     family = FAMILIES["conv-lstm"](5, 3, 12)
     report = anyrnn.explain(family.cell, family.x)
     assert report.backend == "staged" and "convolution at" in report.reason
-    compare(family.cell, family.x, backend="auto", **random_flags(5, 3))
+    for options in ({"batch_first": True}, random_flags(5, 3), {"memory": "4MB", "reverse": True}):
+        compare(family.cell, family.x, backend="auto", **options)
     with pytest.raises(anyrnn.NotFusable, match="the next state depends on it"):
         anyrnn.scan(family.cell, family.x, backend="fused")
 

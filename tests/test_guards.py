@@ -280,3 +280,16 @@ def test_functional_call():
         grads.append([*first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), list(seeds.values()))])
     for ours, theirs in zip(*grads):
         assert_close(ours, theirs)
+
+
+def test_the_fields_of_a_named_tuple_can_be_read():
+    Pair = collections.namedtuple("Pair", "h total")
+
+    class Summing(Elman):
+        def initial_state(self, n):
+            return Pair(h := super().initial_state(n), h + 1)
+
+        def forward(self, x, state):
+            return Pair(h := super().forward(x, state.h), state.total + h)
+
+    compare(Summing(), torch.randn(4, 2, 3))

@@ -94,6 +94,12 @@ def test_a_second_derivative_sees_the_same_noise(memory):
     assert_same_draws(family.cell, family.x, slope(backend="fused", memory=memory), slope(backend="reference"))
 
 
+def test_auto_leaves_a_small_cell_with_new_weights_at_each_step_to_the_loop():
+    family = FAMILIES["dropconnect"](STEPS, ROWS, 19)
+    with pytest.warns(UserWarning, match=r"shared by all rows .*parametrize\.cached"):
+        anyrnn.scan(family.cell, family.x)
+
+
 def test_check_passes_and_eval_draws_nothing():
     family = FAMILIES["dropout"](STEPS, ROWS, 19)
     assert max(anyrnn.check(family.cell, family.x, backend="fused").values()) < 1e-5

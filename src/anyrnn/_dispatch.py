@@ -108,14 +108,16 @@ def choose(call: Call, backend: str) -> Route:
         own = _with_weights_derived(call, backend)
         capture = _capture(own, backend)
         if backend == "staged":
-            return Route(capture, build.staged(capture), None, own)
+            return Route(capture, build.staged(capture, False), None, own)
+        if backend == "auto" and capture.program.step.noise and (why := build.loses_to_loop(capture)):
+            raise NotFusable(why)
         kernels = build.kernels(capture)
         if not isinstance(kernels, str):
             reason = None if backend == "fused" else kernels.drawback(call.layout)
-            return Route(capture, build.staged(capture) if reason else kernels, reason, own)
+            return Route(capture, build.staged(capture, False) if reason else kernels, reason, own)
         if backend == "fused":
             raise NotFusable(kernels)
-        return Route(capture, build.staged(capture), kernels, own)
+        return Route(capture, build.staged(capture, True), kernels, own)
     except NotFusable as refusal:
         reason = str(refusal)
     if backend == "auto":

@@ -13,6 +13,9 @@ from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
 from anyrnn._errors import NotFusable
 
+# A launch at every step costs about what so many ops do in the loop.
+MIN_OPS_FOR_STEPWISE = 30
+
 
 def kernels(capture: Capture) -> Runner | str:
     """Or why there are none."""
@@ -28,13 +31,33 @@ def kernels(capture: Capture) -> Runner | str:
     return found
 
 
-def staged(capture: Capture) -> Runner:
-    if "staged" not in capture.runners:
+def staged(capture: Capture, with_kernels: bool) -> Runner:
+    if (name := "staged with kernels" if with_kernels else "staged") not in capture.runners:
         device = capture.signature.inputs[0].device
-        runner = _build(capture, lambda _: True, lambda forward, backward: StagedRunner(forward, backward, device))
-        capture.runners.setdefault("staged", runner)
-    found: Runner = capture.runners["staged"]
+        runner = _build(
+            capture, lambda _: True, lambda first, second: StagedRunner(first, second, device, with_kernels)
+        )
+        capture.runners.setdefault(name, runner)
+    found: Runner = capture.runners[name]
     return found
+
+
+def loses_to_loop(capture: Capture) -> str | None:
+    """Why the reference loop would be faster."""
+    shared, forward = _shared_noise(capture), capture.program.forward
+    if not shared:
+        return None
+    ops = sum(node.op not in ("view", "input") for node in forward.row_values())
+    if ops >= MIN_OPS_FOR_STEPWISE and not isinstance(kernels(capture), str):
+        return None
+    return (
+        f"the noise at {shared[0].source} is shared by all rows and new at each step, so each step needs a launch of "
+        "its own; draw it once for the sequence, as a parametrization does inside parametrize.cached()"
+    )
+
+
+def _shared_noise(capture: Capture) -> list[Node]:
+    return [draw.node for draw in capture.program.step.noise if draw.node.kind is Kind.SHARED]
 
 
 def _build(capture: Capture, runs: Callable[[Node], bool], backend: Callable[[Sweep, Sweep], Runner]) -> Runner:
@@ -48,4 +71,4 @@ def _build(capture: Capture, runs: Callable[[Node], bool], backend: Callable[[Sw
         runner = backend(forward, backward)
     if step.noise:
         runner = NoisyRunner(runner, step.noise, device)
-    return StepwiseRunner(runner) if any(draw.node.kind is Kind.SHARED for draw in step.noise) else runner
+    return StepwiseRunner(runner) if _shared_noise(capture) else runner

@@ -11,7 +11,8 @@ from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
 from anyrnn._backends.tokens import Tokens, blocks_of
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
-from anyrnn._compiler.evaluate import Evaluator, Values, contraction
+from anyrnn._compiler.compound import contraction
+from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.hoist import Hoisted
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
@@ -27,7 +28,7 @@ class _Evaluators:
     def __init__(self, parts: Hoisted, device: torch.device) -> None:
         self.shared = Evaluator([node for node in parts.shared if node.op != "input"], device)
         self.per_row, self.ahead, self.behind, self.summed, self.finish = (
-            Evaluator(stage.nodes, device)
+            Evaluator(stage.nodes, device, stage.gives)
             for stage in (parts.per_row, parts.ahead, parts.behind, parts.summed, parts.finish)
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyrnn._backends.tokens import Tokens
 from anyrnn._layout import DETACH, SKIP, START, Flags, Grid, Integers, Layout, Ragged, ranges
 
 
@@ -20,16 +21,18 @@ class Boundary(NamedTuple):
     detach: Tensor | None
 
 
+_OPEN = Boundary(None, None)
+
+
 class Block(NamedTuple):
-    times: Tensor  # with `columns`, the index of its tokens in a sequence
-    columns: Tensor
+    tokens: Tokens
     sizes: list[int]  # of its steps
     boundaries: list[Boundary]
 
     @property
     def places(self) -> Tensor:
         """Of its tokens within their steps."""
-        return torch.from_numpy(ranges(0, np.array(self.sizes))).to(self.times.device)
+        return torch.from_numpy(ranges(0, np.array(self.sizes))).to(self.tokens.columns.device)
 
 
 class _Packed(NamedTuple):
@@ -51,12 +54,15 @@ class Packing:
         self.restore = torch.from_numpy(np.argsort(order)).to(device)
         self.end = boundary(*end_flags)
         self.blocks = []
+        in_place = isinstance(layout, Grid) and layout.full and not layout.reverse
+        flagged = any(of.any() for of in flags)
         edges = [0, *itertools.accumulate(sizes)]
         for _, group in itertools.groupby(range(len(sizes)), lambda step: edges[step] // block_tokens):
             steps = list(group)
             times, columns = (torch.from_numpy(of[edges[steps[0]] : edges[steps[-1] + 1]]).to(device) for of in places)
-            boundaries = [boundary(*(of[edges[k] : edges[k + 1]] for of in flags)) for k in steps]
-            self.blocks.append(Block(times, columns, [sizes[k] for k in steps], boundaries))
+            tokens = Tokens(slice(steps[0], steps[-1] + 1) if in_place else times, columns)
+            boundaries = [boundary(*(of[edges[k] : edges[k + 1]] for of in flags)) if flagged else _OPEN for k in steps]
+            self.blocks.append(Block(tokens, [sizes[k] for k in steps], boundaries))
 
 
 def _ragged(layout: Ragged) -> _Packed:

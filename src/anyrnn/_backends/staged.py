@@ -4,11 +4,12 @@ The stages outside the loop run on whole blocks of packed tokens at once.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
 
+from anyrnn._backends.cpu.stretch import with_stretches
 from anyrnn._backends.packing import Block, Boundary, Packing
 from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._cell.call import Operands
@@ -21,24 +22,31 @@ from anyrnn._layout import Layout
 
 # Bounds the memory of a block's temporaries.
 BLOCK_ELEMENTS = 1 << 22
+# On the CPU, once one of torch's ops in the loop gives so many elements in a step, joining steps costs more than it saves.
+HEAVY_ELEMENTS = 1 << 16
 # For each token while it is being packed, and for each tensor beside its elements.
 PACKING_BYTES, TENSOR_BYTES = 128, 256
 
 
 class _Stages:
-    def __init__(self, sweep: Sweep, device: torch.device) -> None:
-        self.sweep = sweep = _with_constants_in_loop(sweep)
-        self.once, self.before, self.loop, self.after, self.finish = (
-            Evaluator(nodes, device) for nodes in sweep.stages().values()
-        )
+    def __init__(self, sweep: Sweep, device: torch.device, stepwise: bool, kernels: bool) -> None:
+        """`stepwise`: each block is one step, so all can run as one stage."""
+        sweep = sweep.hoisting_only_products() if kernels else sweep
+        results = [*sweep.outputs.values(), *sweep.tape, *sweep.row_sums, *sweep.sums]
+        self.sweep = sweep = _in_loop(sweep, sweep.before + sweep.after if stepwise else _reading_constants(sweep))
+        leaving = [node for _, node in sweep.carry.values()]
         inner = {*sweep.loop, *(entering for entering, _ in sweep.carry.values())}
-        read_in_loop = [arg for node in sweep.loop for arg in node.args] + [node for _, node in sweep.carry.values()]
-        self._into_loop = [node for node in dict.fromkeys(read_in_loop) if node.kind is Kind.ROW and node not in inner]
-        read_later = [arg for node in sweep.after for arg in node.args]
-        read_later += [*sweep.outputs.values(), *sweep.tape, *sweep.row_sums]
+        read_in_loop = dict.fromkeys([arg for node in sweep.loop for arg in node.args] + leaving)
+        read_later = dict.fromkeys([arg for node in sweep.after for arg in node.args] + results)
+        self._into_loop = [node for node in read_in_loop if node.kind is Kind.ROW and node not in inner]
+        self._out_of_loop = [node for node in read_later if node in inner]
         read_outside = {*read_later, *(arg for node in sweep.before for arg in node.args)}
         self._gathered = [node for node in sweep.constants if node in read_outside]
-        self._out_of_loop = [node for node in dict.fromkeys(read_later) if node in inner]
+        self.once, self.before, self.after, self.finish = (
+            Evaluator(nodes, device) for nodes in (sweep.once, sweep.before, sweep.after, sweep.finish)
+        )
+        needed = leaving + self._out_of_loop
+        self.loop = with_stretches(sweep.loop, needed) if kernels else Evaluator(sweep.loop, device, needed)
 
     def shared(self, weights: dict[int, Tensor], constants: list[Tensor], order: Tensor) -> Values:
         """With the constants, in the order of the rows in a step."""
@@ -48,7 +56,11 @@ class _Stages:
     def steps(self, shared: Values, block: Block, values: Values) -> Iterator[tuple[Values, int, Boundary]]:
         """Runs a block's stages on `values`, yielding at each step for the caller to run the loop stage."""
         values.update({node: shared[node][block.places] for node in self._gathered})
-        self.before(values, len(block.columns))
+        self.before(values, block.tokens.size)
+        if len(block.sizes) == 1 and not self.sweep.constants:
+            yield values, block.sizes[0], block.boundaries[0]
+            self.after(values, block.sizes[0])
+            return
         pieces = {
             node: [shared[node][:size] for size in block.sizes] if node in shared else values[node].split(block.sizes)
             for node in self._into_loop
@@ -60,17 +72,20 @@ class _Stages:
             yield step, block.sizes[k], block.boundaries[k]
             for node, parts in kept.items():
                 parts.append(step[node])
-        values.update({node: torch.cat(parts[order]) for node, parts in kept.items()})
-        self.after(values, len(block.columns))
+        values.update({node: torch.cat(parts[order]) if parts[1:] else parts[0] for node, parts in kept.items()})
+        self.after(values, block.tokens.size)
 
 
-def _with_constants_in_loop(sweep: Sweep) -> Sweep:
+def _reading_constants(sweep: Sweep) -> set[Node]:
     """A step reads them in place, where a block would need a copy for each token."""
-    moved = following(sweep.constants, sweep.before).intersection(sweep.before)
-    moved.update(node for node in sweep.before if node.op == "view" and is_wide(node))
-    moved = following(moved, sweep.before)
+    broadcasts = [node for node in sweep.before if node.op == "view" and is_wide(node)] if sweep.constants else []
+    return following(sweep.constants + broadcasts, sweep.before).intersection(sweep.before)
+
+
+def _in_loop(sweep: Sweep, moved: Collection[Node]) -> Sweep:
+    before, after = ([node for node in stage if node not in moved] for stage in (sweep.before, sweep.after))
     loop = sorted([*moved, *sweep.loop], key=lambda node: node.index)
-    return dataclasses.replace(sweep, before=[node for node in sweep.before if node not in moved], loop=loop)
+    return dataclasses.replace(sweep, before=before, loop=loop, after=after)
 
 
 class _Carry:
@@ -82,7 +97,7 @@ class _Carry:
 
     def first(self, size: int) -> Tensor:
         """Makes so many rows the active ones."""
-        if size != len(self.active):
+        if size != self.active.shape[0]:
             parts = [self.active]
             while sum(map(len, parts)) < size:
                 parts.append(self._waiting.pop())
@@ -97,11 +112,16 @@ class StagedRunner:
     name = "staged"
     free_tokens = 0
 
-    def __init__(self, forward: Sweep, backward: Sweep, device: torch.device) -> None:
+    def __init__(self, forward: Sweep, backward: Sweep, device: torch.device, kernels: bool) -> None:
+        """With `kernels`, generated code does the pointwise work between torch's ops in the loop."""
         self._forward, self._device = forward, device
-        self._stages: dict[Sweep, _Stages] = {}
+        self._kernels = (
+            kernels and device.type == "cpu" and any(node.op == "torch" for node in forward.loop + backward.loop)
+        )
+        self._stages: dict[tuple[Sweep, bool], _Stages] = {}
         self._nodes = {*forward.row_values(), *backward.row_values()}
         self._block_tokens = max(BLOCK_ELEMENTS // max(node.size for node in forward.row_values()), 1)
+        self._heaviest = max((node.size for node in forward.loop if node.op == "torch"), default=0)
 
     def tape_costs(self) -> tuple[int, int]:
         """A block holds all its values at once, and those of its loop both step by step and joined."""
@@ -111,17 +131,20 @@ class StagedRunner:
     def drawback(self, layout: Layout) -> None:
         return None
 
-    def _stages_of(self, sweep: Sweep) -> _Stages:
-        if sweep not in self._stages:
-            self._stages[sweep] = _Stages(sweep, self._device)
-        return self._stages[sweep]
+    def _is_stepwise(self, layout: Layout) -> bool:
+        return self._device.type == "cpu" and self._heaviest * layout.rows >= HEAVY_ELEMENTS
+
+    def _stages_of(self, sweep: Sweep, layout: Layout) -> _Stages:
+        if (key := (sweep, self._is_stepwise(layout))) not in self._stages:
+            self._stages[key] = _Stages(sweep, self._device, key[1], self._kernels)
+        return self._stages[key]
 
     def forward(
         self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
     ) -> list[Tensor]:
         sweep = self._forward
-        stages = self._stages_of(sweep)
-        packing = Packing(layout, self._block_tokens, self._device)
+        stages = self._stages_of(sweep, layout)
+        packing = Packing(layout, 1 if self._is_stepwise(layout) else self._block_tokens, self._device)
         shared = stages.shared(weights, operands.constants, packing.order)
         nodes = [entering for entering, _ in sweep.carry.values()]
         carry = [_Carry(_rows(leaf[packing.order], node)) for leaf, node in zip(operands.state, nodes)]
@@ -134,7 +157,10 @@ class StagedRunner:
             values = {**shared, **_gather(sweep, {"inputs": operands.inputs}, block)}
             for step, size, boundary in stages.steps(shared, block, values):
                 for position, (entering, _) in sweep.carry.items():
-                    step[entering] = _where(boundary.start, fresh[position][:size], carry[position].first(size))
+                    old = carry[position].first(size)
+                    step[entering] = (
+                        old if boundary.start is None else _where(boundary.start, fresh[position][:size], old)
+                    )
                 stages.loop(step, size)
                 for position, (_, leaving) in sweep.carry.items():
                     carry[position].active = step[leaving]
@@ -156,7 +182,7 @@ class StagedRunner:
         upstream: Upstream,
         input_grads: dict[int, Tensor],
     ) -> Gradients:
-        stages = self._stages_of(sweep)
+        stages = self._stages_of(sweep, layout)
         packing: Packing = tape.plan
         shared = stages.shared(weights, operands.constants, packing.order)
         sums = {node: torch.zeros(node.shape, dtype=node.dtype, device=self._device) for node in sweep.sums}
@@ -190,7 +216,7 @@ class StagedRunner:
             for node, total in sums.items():
                 total += values[node]
             for node, total in zip(sweep.row_sums, row_sums):
-                total.index_add_(0, block.columns, values[node])
+                total.index_add_(0, block.tokens.columns, values[node])
         finished = stages.finish({**shared, **sums})
         state_grads = {position: grad.first(layout.rows)[packing.restore] for position, grad in carry.items()}
         initial_grads = {position: grad[packing.restore] for position, grad in initial_grads.items()}
@@ -199,7 +225,7 @@ class StagedRunner:
 
 
 def _rows(tensor: Tensor, node: Node) -> Tensor:
-    return tensor.reshape(len(tensor), *node.shape)
+    return tensor if tensor.shape[1:] == node.shape else tensor.reshape(tensor.shape[0], *node.shape)
 
 
 def _gather(sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], block: Block) -> Values:
@@ -207,14 +233,14 @@ def _gather(sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], 
     for node, (role, position) in sweep.inputs.items():
         sequence = roles[role][position]
         assert sequence is not None
-        values[node] = _rows(sequence[block.times, block.columns], node)
+        values[node] = _rows(block.tokens.read(sequence), node)
     return values
 
 
 def _scatter(sweep: Sweep, values: Values, sequences: dict[int, Tensor], block: Block) -> None:
     for position, node in sweep.outputs.items():
         if (sequence := sequences.get(position)) is not None:
-            sequence[block.times, block.columns] = values[node].reshape(len(block.columns), *sequence.shape[2:])
+            block.tokens.write(sequence, values[node])
 
 
 def _where(rows: Tensor | None, chosen: Tensor | int, other: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ class Tokens(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.columns)
+        return self.columns.shape[0]
 
     def read(self, sequence: Tensor) -> Tensor:
         if isinstance(self.times, slice):

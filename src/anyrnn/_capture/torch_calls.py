@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from anyrnn._capture.rules import NoKernel
 from anyrnn._capture.traced import Batch, Traced
-from anyrnn._compiler.ir import Argument, Kind, Node, Rows, TorchCall
+from anyrnn._compiler.ir import Argument, Kind, Node, Rows, TorchCall, Wanted
 from anyrnn._compiler.kinds import MIXES_ROWS
 from anyrnn._errors import NotFusable
 
@@ -65,11 +65,12 @@ def on_rows(batch: Batch, func: Any, args: Any, kwargs: dict[str, Any], result: 
     _require_rows_untouched(args[0] if args else None, dict(zip(names, args), **kwargs))
     args, kwargs = tree_map(lambda item: _relative_to_rows(item, batch.rows), (args, kwargs))
     args, kwargs, nodes = _with_arguments(args, kwargs)
-    splits = {position: batch.split(fake.shape) for position, fake in _present(result)}
+    # With this, the weights' gradients can wait until after the loop.
+    args = tuple(Wanted(len(item)) if name == "output_mask" else item for name, item in zip(names, args))
     linear = func.namespace == "aten" and is_derivative(func.overloadpacket.__name__)
     lowered = []
     for position, fake in _present(result):
-        shape, axis = splits[position]
+        shape, axis = batch.split(fake.shape)
         if 0 in shape:
             lowered.append(batch.full(fake.shape, 0, fake.dtype))
             continue
@@ -77,12 +78,7 @@ def on_rows(batch: Batch, func: Any, args: Any, kwargs: dict[str, Any], result: 
             raise NotFusable("gives a sparse tensor")
         if (axis is None and not backward) or any(node.kind is Kind.SUMMED for node in nodes):
             raise NotFusable(MIXES_ROWS)
-        own = list(args)
-        if "output_mask" in names[: len(args)]:  # the weights' gradients can then wait until after the loop
-            place = names.index("output_mask")
-            alike = [at in splits and (splits[at][1] is None) == (axis is None) for at in range(len(own[place]))]
-            own[place] = [wanted and same for wanted, same in zip(own[place], alike)]
-        call = TorchCall(func, tuple(own), kwargs, position, math.prod(shape[: axis or 0]), linear)
+        call = TorchCall(func, args, kwargs, position, math.prod(shape[: axis or 0]), linear)
         node = batch.graph.torch_call(call, nodes, shape, fake.dtype, Kind.SUMMED if axis is None else Kind.ROW)
         lowered.append(Traced(batch, node, shape, axis))
     return lowered

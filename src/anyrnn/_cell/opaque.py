@@ -1,6 +1,7 @@
 """How a guard can look into objects whose state is not in their attributes."""
 
 import _thread
+import collections
 import contextvars
 import functools
 import logging
@@ -13,16 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
+_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 # Nothing in these changes what a step computes, short of an op that is refused anyway.
 INERT = (logging.Logger, _thread.LockType, type(_thread.RLock()), torch.Generator)
 # Nor in these, which are immutable, as long as they are equal.
 TRUSTED = (
     *INERT,
     *(types.EllipsisType, types.NotImplementedType, types.CodeType, types.UnionType, types.GenericAlias),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, re.Pattern, pathlib.PurePath),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, _FIELD, re.Pattern, pathlib.PurePath),
     *(torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.dtype),
     # Registered ops, which a trace sees for what they are.
-    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef),
+    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._library.custom_ops.CustomOpDef),
 )
 
 

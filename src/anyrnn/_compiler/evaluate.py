@@ -1,168 +1,202 @@
-"""The meaning of each op in terms of torch. A row value is a tensor `[rows, *shape]`."""
+"""The meaning of each op in terms of torch. A row value is a tensor `[rows, *shape]`.
+
+A list of nodes becomes one Python function, a line for each, so that a step costs less than the cell's own code.
+"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyrnn._compiler.ir import Argument, Kind, Node, Rows, TorchCall
+from anyrnn._compiler import compound
+from anyrnn._compiler.ir import Argument, Kind, Node, Rows, Wanted
 from anyrnn._compiler.ops import POINTWISE, REDUCTIONS, RUNNING
-from anyrnn._compiler.views import Layout
 
 Values = dict[Node, Tensor]
 
 
 class Evaluator:
-    """Runs a list of nodes. The choices for each node are made once, here, and not on every step."""
-
-    def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
-        self._calls = [(node, _function(node), node.args) for node in nodes if node.op not in ("const", "torch")]
-        # An op with several results runs once for all of them.
-        siblings: dict[Any, list[Node]] = {}
-        for node in nodes:
-            if node.op == "torch":
-                siblings.setdefault((repr(dataclasses.replace(node.params, result=None)), node.args), []).append(node)
-        self._siblings = {group[0]: group for group in siblings.values()}
-        self._calls += [(node, _call, node.args) for node in self._siblings]
-        self._calls.sort(key=lambda call: call[0].index)
-        self._constants = {node: _constant(node, device) for node in nodes if node.op == "const"}
+    def __init__(self, nodes: Sequence[Node], device: torch.device, needed: Collection[Node] | None = None) -> None:
+        """If only some nodes are `needed` afterwards, the others are freed early, or skipped."""
+        self._run = _Writer(nodes, device, needed).function()
 
     def __call__(self, values: Values, rows: int = 0) -> Values:
         """Adds the nodes' values to `values`, which holds their arguments."""
-        for node, constant in self._constants.items():
-            values[node] = constant.expand(rows, *node.shape) if node.kind is Kind.ROW else constant
-        for node, function, args in self._calls:
-            if function is _call:
-                results = _call(node.params, [values[arg] for arg in args], rows)
-                values.update({sibling: _result_of(sibling, results, rows) for sibling in self._siblings[node]})
-                continue
-            result = function(*[values[arg] for arg in args])
-            if node.op == "copy" and node.kind is not args[0].kind:
-                result = result.expand(rows, *node.shape)
-            values[node] = result
+        self._run(values, rows)
         return values
 
 
+class _Writer:
+    def __init__(self, nodes: Sequence[Node], device: torch.device, needed: Collection[Node] | None) -> None:
+        own, self._device = set(nodes), device
+        self._needed = own if needed is None else own.intersection(needed)
+        self._shortcuts = {node: found for node in nodes if needed is not None and (found := _shortcut(node, own))}
+        used = set(self._needed)
+        for node in reversed(nodes):
+            used.update(self._args(node) if node in used else ())
+        self._nodes = [node for node in nodes if node in used]
+        self._given = sorted(used - own, key=lambda node: node.index)
+        self._namespace: dict[str, Any] = {"torch": torch}
+        self._lines: list[str] = []
+        self._contiguous: set[Node] = set()
+        # An op with several results runs once for all of them.
+        self._siblings: dict[Any, list[Node]] = {}
+        for node in self._nodes:
+            if node.op == "torch":
+                self._siblings.setdefault(_call_of(node), []).append(node)
+
+    def _args(self, node: Node) -> tuple[Node, ...]:
+        return self._shortcuts[node][1] if node in self._shortcuts else node.args
+
+    def _name(self, value: Any) -> str:
+        name = f"c{len(self._namespace)}"
+        self._namespace[name] = value
+        return name
+
+    def function(self) -> Callable[[Values, int], None]:
+        lines = self._lines
+        lines += [f"{_variable(node)} = values[{self._name(node)}]" for node in self._given]
+        last_use = {arg: node for node in self._nodes for arg in self._args(node)}
+        for node in self._nodes:
+            if node.op == "torch":
+                self._call(node)
+            else:
+                expression = self._expression(node)
+                lines.append(f"{_variable(node)} = {expression}")
+            if node in self._needed:
+                lines.append(f"values[{self._name(node)}] = {_variable(node)}")
+            lines += [f"del {_variable(arg)}" for arg in dict.fromkeys(self._args(node)) if last_use[arg] is node]
+        source = "\n    ".join(["def run(values, rows):", *lines, "return"])
+        exec(compile(source, "<anyrnn stage>", "exec"), self._namespace)
+        run: Callable[[Values, int], None] = self._namespace["run"]
+        return run
+
+    def _expression(self, node: Node) -> str:
+        args = list(map(_variable, self._args(node)))
+        listed, shape = ", ".join(args), _sizes(node, node.shape)
+        if node in self._shortcuts:
+            return f"{self._name(self._shortcuts[node][0])}({listed})"
+        match node.op:
+            case "const":
+                constant = self._name(_constant(node, self._device))
+                return f"{constant}.expand({shape})" if node.kind is Kind.ROW else constant
+            case "copy" if node.kind is not node.args[0].kind:
+                return f"{listed}.contiguous().expand({shape})"
+            case "cast":
+                return f"{listed}.to({node.dtype})"
+            case "view":
+                return self._view(node)
+            case "cat":
+                return _cat(node)
+            case "matmul":
+                (m, k, n), (left, right) = node.params, node.args
+                product = f"torch.mm({_matrix(left, k)}, {_reshaped(right, (k, n))})"
+                return product if m == 1 and n > 1 else f"{product}.view({shape})"
+            case "outer":
+                (_, k, n), (left, right) = node.params, node.args
+                return f"torch.mm({_matrix(left, k)}.t(), {_matrix(right, n)}).view({shape})"
+            case "total":
+                return f"{listed}.sum(0)"
+            case "dot" | "take" | "put" | "checked":
+                return f"{self._name(compound.function(node))}({listed})"
+        if node.op in REDUCTIONS or node.op in RUNNING:
+            along = f"{listed}.{node.op}({node.params - len(node.args[0].shape)})"
+            return along if node.dtype.is_floating_point else f"{along}.to({node.dtype})"
+        return f"{self._name(POINTWISE[node.op].run)}({listed})"
+
+    def _view(self, node: Node) -> str:
+        (source,), (shape, strides, offset) = node.args, node.params
+        name = _variable(source)
+        if source not in self._contiguous:
+            self._contiguous.add(source)
+            self._lines += [f"{name} = {name}.contiguous()", f"{name}_offset = {name}.storage_offset()"]
+        strides = (source.size, *strides) if source.kind is Kind.ROW else strides
+        return f"{name}.as_strided({_sizes(node, shape)}, {strides}, {name}_offset + {offset})"
+
+    def _call(self, node: Node) -> None:
+        call, siblings = node.params, self._siblings[_call_of(node)]
+        if node is not siblings[0]:
+            return
+
+        def spell(item: Any) -> str:
+            if isinstance(item, Argument):
+                return _argument(node.args[item.position], item)
+            if isinstance(item, Wanted):
+                return repr([any(own.params.result == at for own in siblings) for at in range(item.results)])
+            if isinstance(item, Rows):
+                return f"{item.factor} * rows"
+            return f"[{', '.join(map(spell, item))}]" if isinstance(item, list) else self._name(item)
+
+        arguments = [*map(spell, call.args), *(f"{name}={spell(item)}" for name, item in call.kwargs.items())]
+        self._lines.append(f"results = {self._name(call.function)}({', '.join(arguments)})")
+        for sibling in siblings:
+            result = "results" if sibling.params.result is None else f"results[{sibling.params.result}]"
+            if sibling.kind is Kind.ROW and sibling.params.outer > 1:
+                result += f".reshape({sibling.params.outer}, rows, -1).transpose(0, 1)"
+            if any(value.dtype.is_complex for value in (sibling, *sibling.args)):
+                result += ".resolve_conj().resolve_neg()"
+            self._lines.append(f"{_variable(sibling)} = {result}.reshape({_sizes(sibling, sibling.shape)})")
+        self._lines.append("del results")
+
+
+def _variable(node: Node) -> str:
+    return f"v{node.index}"
+
+
+def _call_of(node: Node) -> Any:
+    return repr(dataclasses.replace(node.params, result=None, outer=1)), node.args
+
+
+def _sizes(node: Node, shape: Sequence[int]) -> str:
+    return f"({''.join(f'{size}, ' for size in ['rows'] * (node.kind is Kind.ROW) + [*map(str, shape)])})"
+
+
+def _reshaped(node: Node, shape: Sequence[int]) -> str:
+    return _variable(node) if tuple(shape) == node.shape else f"{_variable(node)}.reshape({_sizes(node, shape)})"
+
+
+def _matrix(rows: Node, width: int) -> str:
+    return _variable(rows) if rows.shape == (width,) else f"{_variable(rows)}.reshape(-1, {width})"
+
+
+def _argument(node: Node, place: Argument) -> str:
+    if place.axis is None:
+        return _reshaped(node, place.shape)
+    if place.axis == 0 and place.shape[0] == 1:
+        return _reshaped(node, place.shape[1:])
+    return f"{_reshaped(node, place.shape)}.movedim(0, {place.axis}).flatten({place.axis}, {place.axis + 1})"
+
+
+def _cat(node: Node) -> str:
+    """Along an axis of the result if the parts allow it, which spares reshaping them."""
+    for axis in range(len(node.shape)):
+        inner = math.prod(node.shape[axis + 1 :]) * node.params
+        if math.prod(node.shape[:axis]) == node.params and all(part.size % inner == 0 for part in node.args):
+            shapes = [(*node.shape[:axis], part.size // inner, *node.shape[axis + 1 :]) for part in node.args]
+            return f"torch.cat([{', '.join(map(_reshaped, node.args, shapes))}], {axis - len(node.shape)})"
+    parts = [_reshaped(part, (node.params, part.size // node.params)) for part in node.args]
+    return f"torch.cat([{', '.join(parts)}], -1).reshape({_sizes(node, node.shape)})"
+
+
+def _shortcut(node: Node, own: set[Node]) -> tuple[Callable[..., Tensor], tuple[Node, ...]] | None:
+    """The derivatives of the two usual gates are three ops in the IR, and one in torch."""
+
+    def complemented(value: Node) -> Node | None:
+        return value.args[1] if value.op == "sub" and value in own and value.args[0].equals(1) else None
+
+    if node.op != "mul" or (slope := node.args[1]) not in own or not node.dtype.is_floating_point:
+        return None
+    if slope.op == "mul" and complemented(slope.args[1]) is slope.args[0]:
+        return torch.ops.aten.sigmoid_backward.default, (node.args[0], slope.args[0])
+    if (square := complemented(slope)) in own and square and square.op == "mul" and square.args[0] is square.args[1]:
+        return torch.ops.aten.tanh_backward.default, (node.args[0], square.args[0])
+    return None
+
+
 def _constant(node: Node, device: torch.device) -> Tensor:
+    wide = torch.float64 if node.dtype.is_floating_point else node.dtype
     with torch.inference_mode(False):
-        return (
-            torch.tensor(node.params, dtype=torch.float64 if node.dtype.is_floating_point else node.dtype, device="cpu")
-            .to(device, node.dtype)
-            .expand(node.shape)
-        )
-
-
-def _function(node: Node) -> Callable[..., Tensor]:
-    shape = (-1, *node.shape) if node.kind is Kind.ROW else node.shape
-    if node.op == "cast":
-        return lambda value: value.to(node.dtype)
-    if node.op in POINTWISE:
-        return POINTWISE[node.op].run
-    if node.op == "dot":
-        return _dot(node)
-    if node.op in REDUCTIONS or node.op in RUNNING:
-        along, axis = getattr(torch, node.op), node.params - len(node.args[0].shape)
-        return lambda value: along(value, axis).to(node.dtype)
-    match node.op:
-        case "take" | "put":
-            return lambda source, index: _indexed(node, source, index).reshape(shape)
-        case "checked":
-            return lambda ok, value: _checked(node, ok, value)
-        case "view":
-            return _view(node.params, node.args[0])
-        case "cat":
-            outer = (-1, node.params) if node.kind is Kind.ROW else (node.params,)
-            shapes = [(*outer, part.size // node.params) for part in node.args]
-            return lambda *parts: torch.cat(list(map(torch.reshape, parts, shapes)), -1).reshape(shape)
-        case "matmul":
-            _, k, n = node.params
-            return lambda rows, weight: torch.mm(rows.reshape(-1, k), weight.reshape(k, n)).view(shape)
-        case "outer":
-            _, k, n = node.params
-            return lambda left, right: torch.mm(left.reshape(-1, k).t(), right.reshape(-1, n)).view(shape)
-    assert node.op == "total", node
-    return lambda rows: rows.sum(0)
-
-
-def _checked(node: Node, ok: Tensor, value: Tensor) -> Tensor:
-    if not ok.all():
-        raise failure(node)
-    return value
-
-
-def failure(checked: Node) -> Exception:
-    error: Exception = checked.params.error(f"{checked.params.message} at {checked.source}")
-    return error
-
-
-def _indexed(node: Node, source: Tensor, index: Tensor) -> Tensor:
-    entries, width = node.params
-    source_rows, index_rows = (arg.kind is Kind.ROW for arg in node.args)
-    rows = len(source) if source_rows else 1
-    index = index.reshape(len(index) if index_rows else 1, -1)
-    if source_rows:
-        index = index + torch.arange(0, rows * entries, entries, device=index.device)[:, None]
-    if node.op == "take":
-        return source.reshape(-1, width).index_select(0, index.flatten())
-    return source.new_zeros(rows * entries, width).index_add_(0, index.flatten(), source.reshape(-1, width))
-
-
-def _dot(node: Node) -> Callable[[Tensor, Tensor], Tensor]:
-    axes = list(range(len(node.args[0].shape)))
-    if not any(arg.is_broadcast for arg in node.args):
-        return lambda left, right: (left * right).sum(node.params - len(axes)).to(node.dtype)
-    rows = [[len(axes)] if value.kind is Kind.ROW else [] for value in (*node.args, node)]
-    return contraction(node.args, rows[:2], rows[2] + [axis for axis in axes if axis != node.params])
-
-
-def contraction(
-    factors: Sequence[Node], leading: Sequence[list[int]], kept: list[int]
-) -> Callable[[Tensor, Tensor], Tensor]:
-    """`einsum` of two factors, without the repeats of a broadcast. Their own axes are numbered from 0."""
-    picks, subscripts, repeated = [], [], set[int]()
-    for factor, lead in zip(factors, leading):
-        strides = factor.params.strides if factor.op == "view" else [1] * len(factor.shape)
-        repeated = {axis for axis, stride in enumerate(strides) if stride == 0} - repeated
-        picks.append((..., *(0 if axis in repeated else slice(None) for axis in range(len(strides)))))
-        subscripts.append(lead + [axis for axis in range(len(strides)) if axis not in repeated])
-    terms = ["".join(chr(ord("a") + axis) for axis in axes) for axes in (*subscripts, kept)]
-    equation = "{},{}->{}".format(*terms)
-    return lambda left, right: torch.einsum(equation, left[picks[0]], right[picks[1]])
-
-
-def _view(layout: Layout, source: Node) -> Callable[[Tensor], Tensor]:
-    def view(value: Tensor) -> Tensor:
-        value = value.contiguous()
-        offset = int(value.storage_offset()) + layout.offset
-        if source.kind is Kind.ROW:
-            return value.as_strided((value.shape[0], *layout.shape), (size, *layout.strides), offset)
-        return value.as_strided(layout.shape, layout.strides, offset)
-
-    size = source.size
-    return view
-
-
-def _call(call: TorchCall, args: Sequence[Tensor], rows: int) -> Any:
-    def fill(item: Any) -> Any:
-        if isinstance(item, Argument) and item.axis is not None:
-            return (
-                args[item.position].reshape(rows, *item.shape).movedim(0, item.axis).flatten(item.axis, item.axis + 1)
-            )
-        if isinstance(item, Argument):
-            return args[item.position].reshape(item.shape)
-        if isinstance(item, Rows):
-            return item.factor * rows
-        return [fill(part) for part in item] if isinstance(item, list) else item
-
-    return call.function(*map(fill, call.args), **{name: fill(item) for name, item in call.kwargs.items()})
-
-
-def _result_of(node: Node, results: Any, rows: int) -> Tensor:
-    result: Tensor = results if node.params.result is None else results[node.params.result]
-    if node.kind is not Kind.ROW:
-        return result.reshape(node.shape)
-    if node.params.outer > 1:
-        result = result.reshape(node.params.outer, rows, -1).transpose(0, 1)
-    return result.resolve_conj().resolve_neg().reshape(rows, *node.shape)
+        return torch.tensor(node.params, dtype=wide, device="cpu").to(device, node.dtype).expand(node.shape)

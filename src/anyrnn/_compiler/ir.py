@@ -97,6 +97,12 @@ class Rows(NamedTuple):
     factor: int
 
 
+class Wanted(NamedTuple):
+    """In a `TorchCall`, flags that say which of so many results to compute."""
+
+    results: int
+
+
 class Check(NamedTuple):
     error: type[Exception]
     message: str

@@ -50,9 +50,9 @@ class Sweep:
 
     def hoisting_only_products(self) -> "Sweep":
         """For kernels, where pointwise work costs the same anywhere and is best done next to its use."""
-        kept = set(ancestors(node for node in self.before if node.op == "matmul"))
+        kept = set(ancestors(node for node in self.before if node.op in ("matmul", "torch")))
         sunk = [node for node in self.before if node not in kept]
-        moved = self.following_wide_values(lambda _: True, kept)
+        moved = self.following_wide_values(lambda node: node.op != "torch", kept)
         loop = sorted(sunk + moved + self.loop, key=lambda node: node.index)
         before, after = [node for node in self.before if node in kept], [n for n in self.after if n not in moved]
         return replace(self, before=before, loop=loop, after=after)

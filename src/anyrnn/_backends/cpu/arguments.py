@@ -82,6 +82,22 @@ class Arguments:
         return address
 
 
+def address_of(tensor: Tensor, node: Node, rows: int, alive: list[Tensor]) -> int:
+    """A quick `whole`, for a tensor that torch's own ops have just made or viewed."""
+    alive.append(tensor := tensor.contiguous())
+    address = tensor.data_ptr()
+    if (
+        not address
+        or tensor.dtype is not node.dtype
+        or tensor.numel() != rows * node.size
+        or tensor.is_neg()
+        or not tensor.is_cpu
+    ):
+        alive.append(tensor := _readable(tensor, node.dtype, tensor.numel() == rows * node.size).clone())
+        return tensor.data_ptr()
+    return address
+
+
 def _readable(tensor: Tensor, dtype: torch.dtype, fits: bool) -> Tensor:
     if not fits or tensor.dtype is not dtype or not tensor.is_cpu:
         raise RuntimeError(

@@ -41,9 +41,11 @@ class Job:
         return self.pointer(key) + (row * self._address[place + 1] + time * self._address[place + 2])
 
 
-def scratch_layout(schedule: Schedule, tile_rows: int, block_tokens: int) -> dict[Hashable, int]:
+def scratch_layout(
+    schedule: Schedule, tile_rows: int, block_tokens: int, unit: int = CACHE_LINE
+) -> dict[Hashable, int]:
     """Where each part of a worker's scratch memory begins, with the capacities and the size of it all."""
-    rows, tokens = round_up(tile_rows, CACHE_LINE), round_up(block_tokens, CACHE_LINE)
+    rows, tokens = round_up(tile_rows, unit), round_up(block_tokens, unit)
     sums = [accumulator.pitch for node, accumulator in schedule.accumulators.items() if node.op == "outer"]
     sizes = {
         "progress": CACHE_LINE,
@@ -61,7 +63,7 @@ def scratch_layout(schedule: Schedule, tile_rows: int, block_tokens: int) -> dic
     end = 0
     for part, size in sizes.items():
         layout[part] = end
-        end += size
+        end += round_up(size, CACHE_LINE)
     layout["scratch_bytes"] = end
     return layout
 

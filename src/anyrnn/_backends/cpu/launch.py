@@ -15,7 +15,8 @@ from anyrnn._backends.cpu.plan import Plan
 from anyrnn._backends.cpu.schedule import CACHE_LINE, Region, Schedule, round_up
 from anyrnn._backends.cpu.target import Target
 from anyrnn._backends.runner import Weights
-from anyrnn._compiler.evaluate import Evaluator, Values, failure
+from anyrnn._compiler.compound import failure
+from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
 

@@ -94,7 +94,7 @@ def emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> Non
             loads[node] = _Access(frame.job.pointer(source), 0, layout, node.dtype)
         elif node.op != "const":
             loads[node] = access(schedule.buffers[schedule.base(node)], schedule.layout(node), node)
-    stores = [access(to, layout, value) for value, to, layout in item.stores]
+    stores = [access(to, layout, value) for value, to, layout, _ in item.stores]
     reduced = {
         node: access(schedule.buffers[node], _without_axis(item.shape, node.params), node)
         for node in item.nodes
@@ -208,7 +208,7 @@ class _Loops:
                 values[node] = pointwise.apply(node.op, node.args[-1].dtype, *args)
         for store, access in zip(self.item.stores, self.stores):
             value = value_of(store.value)
-            if access.by_row:
+            if store.adds:
                 value = access.load(token, index, self._lanes) + (value if is_new is None else is_new.choose(value, 0))
             access.store(token, index, value)
 

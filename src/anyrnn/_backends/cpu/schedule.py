@@ -5,7 +5,7 @@ Whatever leaves a pass gets a buffer. A view is only a way to address its source
 """
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Region(enum.StrEnum):
     STEP = "one entry for each row of a step"
     BLOCK = "one for each token of a block"
     TAPE = "one for each token of the call"
-    ROW = "one for each row of the call, in a tensor of its own; a store adds to it"
+    ROW = "one for each row of the call, in a tensor of its own"
 
 
 class Buffer(NamedTuple):
@@ -36,6 +36,7 @@ class Store(NamedTuple):
     value: Node
     buffer: Buffer
     layout: Layout
+    adds: bool = False
 
 
 @dataclass
@@ -83,7 +84,8 @@ def round_up(size: int, unit: int) -> int:
 
 
 class Schedule:
-    def __init__(self, sweep: Sweep, lanes: int) -> None:
+    def __init__(self, sweep: Sweep, lanes: int, placed: Sequence[Node] = ()) -> None:
+        """The `placed` values go straight to tensors of rows."""
         self.sweep, self.lanes = sweep, lanes
         self.pitches = dict.fromkeys(Region, 0)  # of all of a region's buffers together
         self.slack = dict.fromkeys(Region, 0)
@@ -91,9 +93,10 @@ class Schedule:
         # Forward and backward lay out the tape alike, because it comes first and depends on nothing else.
         self.tape = {node: self._allocate(node, Region.TAPE) for node in sweep.tape}
         self._given = {*sweep.inputs, *sweep.constants, *(sweep.tape if sweep.backward else ())}
-        by_row = [Buffer(Region.ROW, at, node.nbytes, 0) for at, node in enumerate(sweep.constants + sweep.row_sums)]
-        self.buffers.update(zip(sweep.constants, by_row))
-        self._row_sums = dict(zip(sweep.row_sums, by_row[len(sweep.constants) :]))
+        self._rows = [*sweep.constants, *placed]
+        by_row = [Buffer(Region.ROW, at, node.nbytes, 0) for at, node in enumerate(self._rows + sweep.row_sums)]
+        self.buffers.update(zip(self._rows, by_row))
+        self._row_sums = dict(zip(sweep.row_sums, by_row[len(self._rows) :]))
         self.buffers.update({node: buffer for node, buffer in self.tape.items() if self.base(node) is node})
         stages = {"before": sweep.before, "loop": sweep.loop, "after": sweep.after}
         entering = [node for node, _ in sweep.carry.values()]
@@ -187,14 +190,14 @@ class Schedule:
                 item.stores.append(Store(node, self.tape[node], Layout.dense(node.shape)))
         for node, buffer in self._row_sums.items():
             if self._stage.get(self.base(node), "after") == stage:
-                join(node.shape, (node,))[0].stores.append(Store(node, buffer, Layout.dense(node.shape)))
+                join(node.shape, (node,))[0].stores.append(Store(node, buffer, Layout.dense(node.shape), True))
         return items
 
     def _store_what_leaves_passes(self) -> None:
         sweep = self.sweep
         items = [item for stage in self.stages.values() for item in stage]
         carried = [node for pair in sweep.carry.values() for node in pair]
-        from_memory = [*sweep.inputs, *sweep.outputs.values(), *carried, *sweep.tape]
+        from_memory = [*sweep.inputs, *sweep.outputs.values(), *carried, *sweep.tape, *self._rows]
         for item in items:
             if isinstance(item, Pass):
                 from_memory += [node for node in reads(item) if node.op != "const"]

@@ -1,0 +1,61 @@
+"""The ops that take more than a line of torch."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from anyrnn._compiler.ir import Kind, Node
+
+
+def function(node: Node) -> Callable[[Tensor, Tensor], Tensor]:
+    return _dot(node) if node.op == "dot" else functools.partial(_checked if node.op == "checked" else _indexed, node)
+
+
+def failure(checked: Node) -> Exception:
+    error: Exception = checked.params.error(f"{checked.params.message} at {checked.source}")
+    return error
+
+
+def _checked(node: Node, ok: Tensor, value: Tensor) -> Tensor:
+    if not ok.all():
+        raise failure(node)
+    return value
+
+
+def _indexed(node: Node, source: Tensor, index: Tensor) -> Tensor:
+    entries, width = node.params
+    source_rows, index_rows = (arg.kind is Kind.ROW for arg in node.args)
+    rows = len(source) if source_rows else 1
+    index = index.reshape(len(index) if index_rows else 1, node.args[1].size)
+    if source_rows:
+        index = index + torch.arange(0, rows * entries, entries, device=index.device)[:, None]
+    if node.op == "take":
+        result = source.reshape(-1, width).index_select(0, index.flatten())
+    else:
+        result = source.new_zeros(rows * entries, width).index_add_(0, index.flatten(), source.reshape(-1, width))
+    return result.reshape((len(index), *node.shape) if node.kind is Kind.ROW else node.shape)
+
+
+def _dot(node: Node) -> Callable[[Tensor, Tensor], Tensor]:
+    axes = list(range(len(node.args[0].shape)))
+    if not any(arg.is_broadcast for arg in node.args) or not node.dtype.is_floating_point:
+        return lambda left, right: (left * right).sum(node.params - len(axes)).to(node.dtype)
+    rows = [[len(axes)] if value.kind is Kind.ROW else [] for value in (*node.args, node)]
+    return contraction(node.args, rows[:2], rows[2] + [axis for axis in axes if axis != node.params])
+
+
+def contraction(
+    factors: Sequence[Node], leading: Sequence[list[int]], kept: list[int]
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """`einsum` of two factors, without the repeats of a broadcast. Their own axes are numbered from 0."""
+    picks, subscripts, repeated = [], [], set[int]()
+    for factor, lead in zip(factors, leading):
+        strides = factor.params.strides if factor.op == "view" else [1] * len(factor.shape)
+        repeated = {axis for axis, stride in enumerate(strides) if stride == 0} - repeated
+        picks.append((..., *(0 if axis in repeated else slice(None) for axis in range(len(strides)))))
+        subscripts.append(lead + [axis for axis in range(len(strides)) if axis not in repeated])
+    terms = ["".join(chr(ord("a") + axis) for axis in axes) for axes in (*subscripts, kept)]
+    equation = "{},{}->{}".format(*terms)
+    return lambda left, right: torch.einsum(equation, left[picks[0]], right[picks[1]])
