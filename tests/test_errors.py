@@ -26,7 +26,7 @@ BAD = [
     ({"x": torch.zeros(4, 2, 3, device="meta")}, ValueError, "x is on meta"),
     ({"x": torch.zeros(4, 2, 3).to_sparse()}, TypeError, "x must be a dense tensor"),
     ({"x": (torch.zeros(4, 2, 3), torch.zeros(5, 2, 3))}, ValueError, r"x\[1\] is float32\[5, 2, 3\]"),
-    ({"x": pack_padded_sequence(torch.zeros(4, 2, 3), [4, 1])}, TypeError, "x must be padded"),
+    ({"x": pack_padded_sequence(torch.zeros(4, 2, 9), [4, 1])}, ValueError, r"x = float32\[\d, 9\]"),
     ({"state": (H, torch.zeros(3, 5))}, ValueError, r"state\[1\] must be row first"),
     ({"state": (H[None], H[None])}, ValueError, r"state\[0\] must be row first"),
     ({"state": (H, torch.zeros(2, 6))}, ValueError, "state"),

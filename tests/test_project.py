@@ -17,7 +17,7 @@ PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = """
     _errors _tree _layout _flags _cell _reference _compiler _capture _backends _autograd _memory _subject _frozen
-    _arguments _dispatch _scan _inspect _state _fold _lanes data _demo __main__ __init__
+    _packed _arguments _dispatch _scan _inspect _state _fold _lanes _nn data nn _demo __main__ __init__
 """.split()  # noqa: SIM905
 
 
@@ -46,7 +46,9 @@ def test_only_the_contracts_names_are_public():
     def public(owner, inherited=object):
         return " ".join(name for name in dir(owner) if not name.startswith("_") and not hasattr(inherited, name))
 
-    assert public(anyrnn) == "NotFusable Stateful check data explain fold freeze scan to_dense"
+    assert public(anyrnn) == "NotFusable Stateful check convert data explain fold freeze nn scan to_dense"
+    assert public(anyrnn.nn) == "GRU LSTM RNN Recurrent"
+    assert public(anyrnn.nn.Recurrent(nn.GRUCell(1, 1)), nn.Module()) == "batch_first cells dropout reverse_cells"
     assert public(anyrnn.data) == "Lanes"
     assert public(anyrnn.data.Lanes) == "set_epoch"
     assert public(anyrnn.Stateful(nn.GRUCell(1, 1)), nn.Module()) == (
@@ -54,7 +56,11 @@ def test_only_the_contracts_names_are_public():
     )
 
 
-@pytest.mark.parametrize("name", ["scan", "check", "explain", "freeze", "fold", "to_dense", "Stateful", "data.Lanes"])
+@pytest.mark.parametrize(
+    "name",
+    ["scan", "check", "explain", "freeze", "fold", "to_dense", "Stateful", "data.Lanes", "convert"]
+    + [f"nn.{name}" for name in anyrnn.nn.__all__],
+)
 def test_docstring_examples(name):
     example = doctest.DocTestParser().get_doctest(operator.attrgetter(name)(anyrnn).__doc__, {}, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
@@ -62,7 +68,7 @@ def test_docstring_examples(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("scan", "state", "lanes", "memory", "fold"))]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("scan", "state", "lanes", "memory", "fold", "layers"))]
 )
 def test_examples_in_the_docs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

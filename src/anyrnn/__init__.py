@@ -4,16 +4,17 @@ import importlib as _importlib
 import typing as _typing
 
 __version__ = "0.1.0"
-__all__ = ["NotFusable", "Stateful", "check", "data", "explain", "fold", "freeze", "scan", "to_dense"]
+__all__ = ["NotFusable", "Stateful", "check", "convert", "data", "explain", "fold", "freeze", "nn", "scan", "to_dense"]
 
 if _typing.TYPE_CHECKING:
-    from anyrnn import data
+    from anyrnn import data, nn
     from anyrnn._errors import NotFusable
     from anyrnn._fold.dense import to_dense
     from anyrnn._fold.fold import fold
     from anyrnn._frozen import freeze
     from anyrnn._inspect.check import check
     from anyrnn._inspect.explain import explain
+    from anyrnn._nn.convert import convert
     from anyrnn._scan import scan
     from anyrnn._state.stateful import Stateful
 else:
@@ -21,6 +22,7 @@ else:
     _HOMES = {
         "NotFusable": "_errors",
         "check": "_inspect.check",
+        "convert": "_nn.convert",
         "explain": "_inspect.explain",
         "scan": "_scan",
         "Stateful": "_state.stateful",
@@ -30,8 +32,8 @@ else:
     }
 
     def __getattr__(name):
-        if name == "data":
-            return _importlib.import_module("anyrnn.data")
+        if name in ("data", "nn"):
+            return _importlib.import_module(f"anyrnn.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'anyrnn' has no attribute {name!r}")
         value = globals()[name] = getattr(_importlib.import_module(f"anyrnn.{_HOMES[name]}"), name)

@@ -14,6 +14,7 @@ from anyrnn._errors import describe
 from anyrnn._flags import read_flags, read_lengths
 from anyrnn._layout import Grid, Layout
 from anyrnn._memory.budget import read_memory
+from anyrnn._packed import Packed, data_of, is_unpadded, map_members, members, read_members, read_packed_flags
 from anyrnn._subject import Subject, read_subject
 
 BACKENDS = ("auto", "fused", "reference")
@@ -29,6 +30,7 @@ class Call:
     layout: Layout
     memory: int | None = None
     memory_shares: int = 1  # so many runs divide that budget
+    packed: Packed | None = None  # where `x` came without padding
 
     @staticmethod
     def of(subject: Subject, form: Form, operands: Operands, layout: Layout, *memory: Any) -> "Call":
@@ -63,8 +65,14 @@ class Events(NamedTuple):
 def read_call(
     cell: nn.Module, x: Any, state: Any = None, *, memory: Any = None, backend: str = "auto", **options: Any
 ) -> Call:
-    subject = read_subject(cell, insist=read_backend(backend) == "fused")
-    inputs = read_sequences(subject, x, **options)
+    return read_call_of(read_subject(cell, insist=read_backend(backend) == "fused"), x, state, memory, **options)
+
+
+def read_call_of(subject: Subject, x: Any, state: Any, memory: Any = None, **options: Any) -> Call:
+    if any(map(is_unpadded, members(x))):
+        inputs, packed = _read_unpadded(subject, x, **options)
+    else:
+        inputs, packed = read_sequences(subject, x, **options), None
     rows, device = inputs.layout.rows, inputs.leaves[0].device
     restarts = inputs.layout.starts is not None
     initial: list[Tensor] = []
@@ -81,9 +89,10 @@ def read_call(
     if not leaves:
         raise ValueError("state, or the cell's initial_state, must hold at least one tensor, but holds none")
     form = Form(inputs.x, inputs.context, structure)
-    return Call.of(
-        subject, form, Operands(inputs.leaves, leaves, initial, inputs.constants), inputs.layout, read_memory(memory)
-    )
+    operands = Operands(inputs.leaves, leaves, initial, inputs.constants)
+    call = Call.of(subject, form, operands, inputs.layout, read_memory(memory))
+    call.packed = packed
+    return call
 
 
 def read_backend(backend: Any) -> str:
@@ -126,14 +135,45 @@ def read_sequences(
         read_switch(reverse, "reverse"),
         batch_first,
     )
-    constants, context_structure = read_rows(context, "context", rows, leaves[0].device)
-    return Inputs(
-        leaves + [leaf.expand(steps, *leaf.shape) for leaf in constants],
-        x_structure,
-        context_structure,
-        grid,
-        constants,
+    return _with_context(leaves, x_structure, context, grid)
+
+
+def _read_unpadded(
+    subject: Subject,
+    x: Any,
+    *,
+    lengths: Any = None,
+    mask: Any = None,
+    starts: Any = None,
+    detach: Any = None,
+    context: Any = None,
+    reverse: bool = False,
+    batch_first: bool = False,
+) -> tuple[Inputs, Packed]:
+    if lengths is not None:
+        raise ValueError("lengths must be None, because x is packed or jagged and has its own; leave it out")
+    model, index = read_members(x)
+    leaves, x_structure = _read_x(map_members(data_of, x), ("N",))
+    reverse, batch_first = read_switch(reverse, "reverse"), read_switch(batch_first, "batch_first")
+    mask, starts, detach = (
+        read_packed_flags(flags, name, index, batch_first or subject.batch_first)
+        for name, flags in (("mask", mask), ("starts", starts), ("detach", detach))
     )
+    # In a ragged layout every event is a step that is taken, and a context would be repeated for each.
+    in_place = mask is None and detach is None and context is None and 0 < len(index.events) == index.size
+    layout: Layout = (
+        index.ragged(starts, reverse)
+        if in_place
+        else Grid(index.steps, len(index.lengths), index.lengths, mask, starts, detach, reverse)
+    )
+    packed = Packed(model, index, padded=not in_place)
+    return _with_context(list(map(packed.laid_out, leaves)), x_structure, context, layout), packed
+
+
+def _with_context(leaves: list[Tensor], x: _tree.Structure, context: Any, layout: Layout) -> Inputs:
+    constants, structure = read_rows(context, "context", layout.rows, leaves[0].device)
+    repeated = [leaf.expand(layout.shape[0], *leaf.shape) for leaf in constants]
+    return Inputs(leaves + repeated, x, structure, layout, constants)
 
 
 def read_events(x: Any, context: Any) -> Events:
@@ -143,8 +183,11 @@ def read_events(x: Any, context: Any) -> Events:
 
 
 def _read_x(x: Any, axes: tuple[str, ...]) -> tuple[list[Tensor], _tree.Structure]:
-    if isinstance(x, PackedSequence):
-        raise TypeError("x must be padded, but is a PackedSequence; use pad_packed_sequence and pass lengths=")
+    if not isinstance(x, Tensor) and any(isinstance(member, PackedSequence) for member in members(x)):
+        raise TypeError(
+            "x must be padded, but is a PackedSequence, which only scan and the layers take; "
+            "use pad_packed_sequence and pass lengths="
+        )
     leaves, structure = _tree.flatten(x, "x")
     if not leaves:
         raise ValueError(f"x must hold at least one tensor, but is {x!r}")

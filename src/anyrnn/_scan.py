@@ -49,7 +49,8 @@ def scan(
     Args:
         cell: A module that takes one step, as `state = cell(x, state)` or `output, state = cell(x, state)`,
             or a one-directional `nn.LSTM`, `GRU` or `RNN`, whose state is then `[B, layers, size]`.
-        x: `[T, B, ...]`: a tensor, or a tuple, named tuple or dict of them.
+        x: `[T, B, ...]`: a tensor, or a tuple, named tuple or dict of them. In place of a tensor, a
+            `PackedSequence` or a jagged nested tensor; `y` then has the same form.
         state: `[B, ...]`, nested as the cell takes it. By default `cell.initial_state(B)`, or else zeros.
         lengths: `[B]` integers, as a list, array or tensor.
         mask: `[T, B]` flags: the step is taken. Flags are bools, or numbers that are all 0 or 1.
@@ -77,5 +78,9 @@ def _scan(cell: nn.Module, x: Any, state: Any, backend: str, **options: Any) -> 
 
 def as_given(call: Call, stepped: Stepped) -> tuple[Any, Any]:
     """The results, nested and laid out like the arguments."""
-    outputs = [leaf.transpose(0, 1) for leaf in stepped.outputs] if call.layout.batch_first else stepped.outputs
+    outputs: list[Any] = stepped.outputs
+    if call.packed:
+        outputs = list(map(call.packed.as_given, outputs))
+    elif call.layout.batch_first:
+        outputs = [leaf.transpose(0, 1) for leaf in outputs]
     return _tree.unflatten(stepped.structure, outputs), _tree.unflatten(call.form.state, stepped.state)

@@ -42,6 +42,8 @@ def package_of(module_name: str | None) -> str:
 
 def is_library(module_name: str | None, own_packages: set[str]) -> bool:
     """Library code is trusted not to change between calls. A package that defines part of the cell is not."""
+    if (module_name or "").startswith("anyrnn._nn."):  # or the guard of a cell with a layer would cover all of anyrnn
+        return True
     package = package_of(module_name)
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     if package in _FOUNDATIONS:

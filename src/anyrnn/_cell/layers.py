@@ -1,5 +1,6 @@
 """One step of torch's recurrent layers, as a cell like any other. Its state is `[rows, layers, size]`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,43 +52,69 @@ class _Stack(_Step):
             raise ValueError(
                 f"a layer takes x as [rows, features] at each step, and state as [rows, {self.layers}, size]"
             )
-        weights: dict[str, Any] = self._parameters
         following = []
         for depth in range(self.layers):
-            w_ih, w_hh, b_ih, b_hh, w_hr = (weights[f"{name}_l{depth}"] for name in _WEIGHTS)
             x = functional.dropout(x, self.dropout) if depth and self.dropout else x
-            own = [leaf[:, depth] for leaf in leaves]
-            x, *rest = self.gates(functional.linear(x, w_ih, b_ih), functional.linear(own[0], w_hh, b_hh), own[-1])
-            x = x if w_hr is None else functional.linear(x, w_hr)
-            following.append((x, *rest))
+            weights = [self._parameters[f"{name}_l{depth}"] for name in _WEIGHTS]
+            following.append(_advance(self.mode, x, [leaf[:, depth] for leaf in leaves], *weights))
+            x = following[-1][0]
         stacked = tuple([torch.stack(parts, 1) for parts in zip(*following)])
         return x, stacked if self.mode == "LSTM" else stacked[0]
-
-    def gates(self, from_x: Tensor, from_h: Tensor, kept: Tensor) -> tuple[Tensor, ...]:
-        raise NotImplementedError
 
 
 # These have their layers' names, which is what messages then call them.
 class LSTM(_Stack):
-    def gates(self, from_x: Tensor, from_h: Tensor, kept: Tensor) -> tuple[Tensor, ...]:
-        i, f, g, o = (from_x + from_h).chunk(4, 1)
-        c = f.sigmoid() * kept + i.sigmoid() * g.tanh()
-        return o.sigmoid() * c.tanh(), c
+    pass
 
 
 class GRU(_Stack):
-    def gates(self, from_x: Tensor, from_h: Tensor, kept: Tensor) -> tuple[Tensor, ...]:
-        (r_x, z_x, n_x), (r_h, z_h, n_h) = from_x.chunk(3, 1), from_h.chunk(3, 1)
-        new = (n_x + (r_x + r_h).sigmoid() * n_h).tanh()
-        return ((kept - new) * (z_x + z_h).sigmoid() + new,)
+    pass
 
 
 class RNN(_Stack):
-    def gates(self, from_x: Tensor, from_h: Tensor, kept: Tensor) -> tuple[Tensor, ...]:
-        return ((from_x + from_h).relu() if self.mode == "RNN_RELU" else (from_x + from_h).tanh(),)
+    pass
 
 
-_BY_FORWARD: dict[Any, type[_Stack]] = {nn.LSTM.forward: LSTM, nn.GRU.forward: GRU, nn.RNN.forward: RNN}
+class Direction(nn.Module):
+    """One direction at one depth of a layer. Its state is `(h, c)` or `(h,)`, each `[rows, size]`."""
+
+    def __init__(self, mode: str, weights: Sequence[Any], bias: bool) -> None:
+        """`weights` are in the order of the layer's `all_weights`."""
+        super().__init__()
+        self.mode = mode
+        self._parameters.update(zip([name for name in _WEIGHTS if bias or "bias" not in name], weights))
+
+    def initial_state(self, n: int) -> tuple[Tensor, ...]:
+        weight: Any = self._parameters["weight_hh"]
+        sizes = (weight.shape[1], weight.shape[0] // 4) if self.mode == "LSTM" else weight.shape[1:]
+        return tuple([weight.new_zeros(n, size) for size in sizes])
+
+    def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return _advance(self.mode, x, state, *[self._parameters.get(name) for name in _WEIGHTS])
+
+
+def _advance(mode: str, x: Tensor, state: Sequence[Tensor], *weights: Any) -> tuple[Tensor, ...]:
+    w_ih, w_hh, b_ih, b_hh, w_hr = weights
+    from_x, from_h = functional.linear(x, w_ih, b_ih), functional.linear(state[0], w_hh, b_hh)
+    if mode == "LSTM":
+        i, f, g, o = (from_x + from_h).chunk(4, 1)
+        c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * c.tanh()
+        return h if w_hr is None else functional.linear(h, w_hr), c
+    if mode == "GRU":
+        (r_x, z_x, n_x), (r_h, z_h, n_h) = from_x.chunk(3, 1), from_h.chunk(3, 1)
+        new = (n_x + (r_x + r_h).sigmoid() * n_h).tanh()
+        return ((state[0] - new) * (z_x + z_h).sigmoid() + new,)
+    return ((from_x + from_h).relu() if mode == "RNN_RELU" else (from_x + from_h).tanh(),)
+
+
+_STACKS = {"LSTM": LSTM, "GRU": GRU, "RNN_TANH": RNN, "RNN_RELU": RNN}
+# Those that compute what torch's layers do. `anyrnn.nn` adds its own.
+STOCK_FORWARDS: set[Any] = {nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward}
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
 def step_of(layer: nn.RNNBase) -> nn.Module:
@@ -97,6 +124,5 @@ def step_of(layer: nn.RNNBase) -> nn.Module:
             f"cell must run in one direction, but is a bidirectional {type(layer).__name__}; "
             "use a layer for each direction, the second with scan(reverse=True)"
         )
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    stack = _BY_FORWARD.get(getattr(layer.forward, "__func__", None))
-    return _Called(layer) if hooked or stack is None else stack(layer)
+    stock = getattr(layer.forward, "__func__", None) in STOCK_FORWARDS
+    return _STACKS[layer.mode](layer) if stock and not has_hooks(layer) else _Called(layer)

@@ -1,0 +1,1 @@
+"""Layers: cells stacked in depth and in two directions, over `scan`."""

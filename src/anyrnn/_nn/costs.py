@@ -1,0 +1,55 @@
+"""Whether a call is faster on the kernels than in torch's own op. In doubt it is not.
+
+A scan costs a fixed time to set up and launch, and gives each thread whole rows. Torch has two ways:
+
+- An LSTM without projection, on rows of one length, is oneDNN's kernel. Ours gains a little on each token, so it
+  needs many tokens, and nothing once the products are large enough to be all that counts.
+- All else is a loop of ops, which pays for its dispatch at each step, so ours needs only enough steps.
+
+The thresholds lie beyond the break-even points that `benchmarks/layers.py --force` shows.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+# Sizes are counted in the weights of one direction at one depth, which is also its multiply-adds for each token.
+_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
+# Beyond this, torch gains by dividing one row's product among threads, so each of ours must have several rows.
+WIDE, WIDE_ROWS_PER_THREAD = 1 << 18, 4
+
+ONEDNN_STEPS, ONEDNN_TOKENS, ONEDNN_WIDEST = 16, 1536, 1 << 19
+TRAINING_STEPS, INFERENCE_STEPS = 10, 24
+# Beside so many multiply-adds, the fixed cost no longer counts.
+MUCH_WORK = 40_000_000
+
+
+def kernels_win(layer: nn.RNNBase, input: Any) -> bool:
+    """`input` is a tensor or a `PackedSequence`, of any shape."""
+    packed = isinstance(input, PackedSequence)
+    data = input.data if packed else input
+    shape = data.shape
+    if len(shape) not in (2, 3):
+        return False
+    steps = len(input.batch_sizes) if packed else shape[len(shape) == 3 and bool(layer.batch_first)]
+    if steps < TRAINING_STEPS or not (tokens := shape[:-1].numel()):
+        return False
+
+    output = layer.proj_size or layer.hidden_size
+    upper_input = output * (1 + layer.bidirectional) if layer.num_layers > 1 else layer.input_size
+    weights = [_GATES[layer.mode] * layer.hidden_size * (size + output) for size in (layer.input_size, upper_input)]
+    rows_per_thread = tokens / steps / torch.get_num_threads()
+    if max(weights) > WIDE and rows_per_thread < WIDE_ROWS_PER_THREAD:
+        return False
+    if layer.mode == "LSTM" and not layer.proj_size and (not packed or input.batch_sizes[0] * steps == tokens):
+        enough = steps >= ONEDNN_STEPS and tokens >= ONEDNN_TOKENS and rows_per_thread >= 1
+        return enough and max(weights) <= ONEDNN_WIDEST
+
+    training = torch.is_grad_enabled() and (data.requires_grad or any(w.requires_grad for w in layer.parameters()))
+    least = TRAINING_STEPS if training else INFERENCE_STEPS
+    if tokens * min(weights) < MUCH_WORK:
+        # A plain RNN's loop has half the ops, and a packed call's index doubles our fixed cost.
+        least *= (2 if _GATES[layer.mode] == 1 else 1) * (2 if packed else 1)
+    return steps >= least

@@ -1,0 +1,133 @@
+"""The public `nn.LSTM`, `GRU` and `RNN`: torch's classes with another `forward`.
+
+A call that torch's layer would take goes to that layer's own `forward`, unless the kernels can serve it and are
+faster. Bad arguments take the same way, and so get torch's errors.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import get_worker_info
+
+from anyrnn._capture.environment import find_obstacle
+from anyrnn._cell.layers import STOCK_FORWARDS, has_hooks
+from anyrnn._errors import NotFusable
+from anyrnn._nn import costs
+from anyrnn._nn.batch import read_batch
+from anyrnn._nn.directions import scan_directions
+from anyrnn._nn.packing import prefers_packing, run_packed
+from anyrnn._nn.stack import uncompiled_call
+
+
+class _Layer(nn.RNNBase):
+    def forward(
+        self, input: Any, hx: Any = None, *, lengths: Any = None, mask: Any = None, starts: Any = None
+    ) -> tuple[Any, Any]:
+        """As in torch. `lengths`, `mask` and `starts` mean what they do in `scan`, where a start means zeros."""
+        result: tuple[Any, Any] | None = None
+        if isinstance(input, fx.Proxy) and not has_hooks(self):
+            # torch.fx keeps only torch's own layers whole. Hooks would run twice: in its trace, and in this node.
+            flags = {"lengths": lengths, "mask": mask, "starts": starts}
+            given = {name: value for name, value in flags.items() if value is not None}
+            tracer: Any = input.tracer
+            result = tracer.create_proxy("call_module", tracer.path_of_module(self), (input, hx), given)
+        elif (
+            lengths is not None or mask is not None or starts is not None or getattr(input, "is_nested", False) is True
+        ):
+            result = uncompiled_call(_beyond_torch)(self, input, hx, lengths, mask, starts)
+        elif not torch.compiler.is_compiling():
+            result = uncompiled_call(_if_faster)(self, input, hx)
+        return super().forward(input, hx) if result is None else result
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """torch.jit.script compiles torch's layer in its place, with the same attributes."""
+        stock = next((stock for stock, ours in REPLACEMENTS.items() if type(self) is ours), None)
+        if stock is None:
+            return self
+        twin = object.__new__(stock)
+        twin.__dict__ = self.__dict__
+        return twin
+
+
+STOCK_FORWARDS.add(_Layer.forward)
+
+
+class LSTM(_Layer, nn.LSTM):
+    """`torch.nn.LSTM`, which also takes jagged input, and `lengths=`, `mask=` and `starts=`.
+
+    >>> import torch, anyrnn
+    >>> lstm = anyrnn.nn.LSTM(4, 8, bidirectional=True)
+    >>> y, (h, c) = lstm(torch.randn(10, 3, 4), lengths=[10, 2, 7])
+    >>> y.shape, h.shape
+    (torch.Size([10, 3, 16]), torch.Size([2, 3, 8]))
+    """
+
+    __module__ = "anyrnn.nn"
+
+
+class GRU(_Layer, nn.GRU):
+    """`torch.nn.GRU`, which also takes jagged input, and `lengths=`, `mask=` and `starts=`.
+
+    >>> import torch, anyrnn
+    >>> y, h = anyrnn.nn.GRU(4, 16)(torch.randn(10, 3, 4), starts=torch.rand(10, 3) < 0.1)
+    >>> y.shape, h.shape
+    (torch.Size([10, 3, 16]), torch.Size([1, 3, 16]))
+    """
+
+    __module__ = "anyrnn.nn"
+
+
+class RNN(_Layer, nn.RNN):
+    """`torch.nn.RNN`, which also takes jagged input, and `lengths=`, `mask=` and `starts=`.
+
+    >>> import torch, anyrnn
+    >>> y, h = anyrnn.nn.RNN(4, 16, batch_first=True)(torch.randn(3, 10, 4), lengths=[10, 2, 7])
+    >>> bool((h[0, 1] == y[1, 1]).all())
+    True
+    """
+
+    __module__ = "anyrnn.nn"
+
+
+REPLACEMENTS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
+
+
+def _weights(layer: nn.RNNBase) -> list[Any]:
+    """Read as torch's `forward` reads them: they may be parametrised, dropped out, or swapped by functional_call."""
+    layer._update_flat_weights()
+    return list(layer._flat_weights)
+
+
+def _suits_kernels(tensors: list[Any]) -> bool:
+    plain = all(isinstance(tensor, Tensor) and tensor.dtype is torch.float32 and tensor.is_cpu for tensor in tensors)
+    return plain and find_obstacle(tensors, tensors[0].device) is None
+
+
+def _if_faster(layer: nn.RNNBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
+    """None if the call is one for torch."""
+    data = input.data if isinstance(input, PackedSequence) else input
+    if not _suits_kernels([data]) or not costs.kernels_win(layer, input) or get_worker_info() is not None:
+        return None
+    weights = _weights(layer)
+    try:
+        batch = read_batch(layer, input, hx)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    if not _suits_kernels([*weights, *(batch.state or ())]):
+        return None
+    try:
+        return batch.as_given(*scan_directions(layer, weights, batch.x, batch.state, "fused"))
+    except NotFusable:
+        return None
+
+
+def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> tuple[Any, Any]:
+    weights, batch = _weights(layer), read_batch(layer, input, hx)
+    flags = batch.time_first(lengths=lengths, mask=mask, starts=starts)
+    if mask is None and starts is None and prefers_packing(batch.x):
+        results = run_packed(layer, super(_Layer, layer).forward, batch.x, batch.state, flags["lengths"])
+    else:
+        results = scan_directions(layer, weights, batch.x, batch.state, "auto", **flags)
+    return batch.as_given(*results)

@@ -1,0 +1,135 @@
+"""The public `nn.Recurrent`."""
+
+import inspect
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from anyrnn._arguments import read_call, read_switch
+from anyrnn._dispatch import run
+from anyrnn._nn.stack import run_stack, uncompiled_call
+from anyrnn._scan import as_given
+from anyrnn._subject import Sealed, read_cell
+
+
+class Recurrent(nn.Module):
+    """Any cells, stacked, and optionally in both directions. It is called like `scan`.
+
+    >>> import torch, anyrnn
+    >>> from torch.nn import GRUCell, LSTMCell
+    >>> rnn = anyrnn.nn.Recurrent([LSTMCell(4, 8), GRUCell(16, 8)], reverse_cells=[LSTMCell(4, 8), GRUCell(16, 8)])
+    >>> y, state = rnn(torch.randn(10, 3, 4), lengths=[10, 2, 7])
+    >>> y.shape, len(state)
+    (torch.Size([10, 3, 16]), 4)
+
+    The state is a tuple with an entry for each cell, in the order of torch's `h_n`: depth by depth, and each reverse
+    cell after its partner. An entry of None stands for that cell's initial state.
+
+    Args:
+        cells: A cell, or one for each depth. Each takes the output of the depth below.
+        reverse_cells: As many again, which run from each row's last step. The two outputs of a depth are joined
+            along their last axis.
+        dropout: The rate between depths, in training.
+        batch_first: `x`, `y` and the flags are `[B, T, ...]`.
+    """
+
+    __module__ = "anyrnn.nn"
+
+    def __init__(
+        self,
+        cells: nn.Module | Iterable[nn.Module],
+        *,
+        reverse_cells: nn.Module | Iterable[nn.Module] | None = None,
+        dropout: float = 0.0,
+        batch_first: bool = False,
+    ) -> None:
+        super().__init__()
+        self.cells = _read_cells(cells, "cells")
+        self.reverse_cells = None if reverse_cells is None else _read_cells(reverse_cells, "reverse_cells")
+        if self.reverse_cells is not None and len(self.reverse_cells) != len(self.cells):
+            raise ValueError(
+                f"reverse_cells must hold one cell for each of the {len(self.cells)} cells, "
+                f"but holds {len(self.reverse_cells)}"
+            )
+        if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) <= 1:
+            raise ValueError(f"dropout must be a number from 0 to 1, but is {dropout!r}")
+        self.dropout = float(dropout)
+        layers = [layer for layer in map(_inner, self._in_order()) if isinstance(layer, nn.RNNBase)]
+        self.batch_first = read_switch(batch_first, "batch_first") or any(layer.batch_first for layer in layers)
+
+    def _in_order(self) -> list[nn.Module]:
+        if self.reverse_cells is None:
+            return list(self.cells)
+        return [cell for pair in zip(self.cells, self.reverse_cells, strict=True) for cell in pair]
+
+    def forward(
+        self,
+        x: Any,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        starts: Any = None,
+        detach: Any = None,
+        context: Any = None,
+        reverse: bool = False,
+        memory: int | str | None = None,
+        backend: str = "auto",
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """`context` goes to the cells that take it, `reverse` turns all of them, and they share `memory` equally."""
+        cells = self._in_order()
+        states = [None] * len(cells) if state is None else state
+        if not isinstance(states, (tuple, list)) or len(states) != len(cells):
+            given = f"has {len(states)}" if isinstance(states, (tuple, list)) else f"is a {type(states).__name__}"
+            raise ValueError(f"state must be a tuple with one entry for each of the {len(cells)} cells, but {given}")
+        contexts = [context if context is not None and _takes_context(cell) else None for cell in cells]
+        if context is not None and all(given is None for given in contexts):
+            raise TypeError("context is given, but no cell takes it; give one a forward(x, state, context)")
+        reverse = read_switch(reverse, "reverse")
+        shared: dict[str, Any] = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach}
+        shared.update(batch_first=self.batch_first, memory=memory)
+
+        def scan_at(position: int, x: Any, second: bool) -> tuple[Any, Any]:
+            own = {"context": contexts[position], "reverse": reverse != second}
+            return uncompiled_call(_scan)(cells[position], x, states[position], backend, len(cells), own | shared)
+
+        directions = len(cells) // len(self.cells)
+        y, finals = run_stack(scan_at, x, len(self.cells), directions, self.dropout if self.training else 0.0)
+        return y, tuple(finals)
+
+    def extra_repr(self) -> str:
+        return f"dropout={self.dropout}, batch_first={self.batch_first}"
+
+
+def _scan(cell: nn.Module, x: Any, state: Any, backend: str, shares: int, options: dict[str, Any]) -> tuple[Any, Any]:
+    call = read_call(cell, x, state, backend=backend, **options)
+    call.memory_shares = shares
+    return as_given(call, run(call, backend))
+
+
+def _read_cells(cells: Any, name: str) -> nn.ModuleList:
+    # A Sequential takes no state, so it can only be meant as a list, unless it has a forward of its own.
+    listed = getattr(type(cells), "forward", None) in (None, nn.ModuleList.forward, nn.Sequential.forward)
+    found = list(cells) if listed and isinstance(cells, Iterable) else [cells]
+    if not found:
+        raise ValueError(f"{name} must hold at least one cell, but is empty")
+    for cell in found:
+        read_cell(cell)
+    return nn.ModuleList(found)
+
+
+def _inner(cell: nn.Module) -> nn.Module:
+    cell = read_cell(cell)
+    return _inner(cell.inner) if isinstance(cell, Sealed) else cell
+
+
+def _takes_context(cell: nn.Module) -> bool:
+    try:
+        inspect.signature(_inner(cell).forward).bind_partial(context=None)
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature, so the call itself must tell
+        pass
+    return True

@@ -1,0 +1,70 @@
+"""Scans one depth after another, joining the two directions and dropping out in between."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from anyrnn._errors import describe
+from anyrnn._packed import data_of, map_members, members, with_data
+
+# Takes a position, counted as in torch's `h_n`, the input, and whether it is the second direction.
+ScanAt = Callable[[int, Any, bool], tuple[Any, Any]]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def run_stack(scan_at: ScanAt, x: Any, depths: int, directions: int, dropout: float) -> tuple[Any, list[Any]]:
+    """The output of the last depth, and the final state at each position."""
+    finals = []
+    for depth in range(depths):
+        if depth and dropout:
+            x = map_members(lambda member: _dropped(member, dropout), x)
+        ys = []
+        for direction in range(directions):
+            y, final = scan_at(depth * directions + direction, x, direction == 1)
+            ys.append(y)
+            finals.append(final)
+        x = ys[0] if directions == 1 else _joined(*ys)
+    return x, finals
+
+
+def _dropped(member: Any, rate: float) -> Any:
+    data = data_of(member)
+    return with_data(member, functional.dropout(data, rate)) if data.is_floating_point() else member
+
+
+def _joined(forth: Any, back: Any) -> Any:
+    if map_members(lambda _: 0, forth) != map_members(lambda _: 0, back):
+        raise ValueError("a cell and its reverse cell must nest their outputs alike, so that they can be joined")
+    if isinstance(forth, dict):
+        back = {key: back[key] for key in forth}
+    partners = iter(members(back))
+
+    def join(member: Any) -> Any:
+        left, right = data_of(member), data_of(next(partners))
+        padded = isinstance(member, Tensor) and not member.is_nested
+        if left.dim() <= 1 + padded or left.shape[:-1] != right.shape[:-1]:
+            raise ValueError(
+                "the outputs of a cell and its reverse cell are joined along their last axis of features, and must "
+                f"agree in the others, but over all steps they are {describe(left)} and {describe(right)}"
+            )
+        return with_data(member, torch.cat([left, right], -1))
+
+    return map_members(join, forth)
+
+
+def uncompiled_call(function: _Function) -> _Function:
+    """Keeps torch.compile out of the function.
+
+    `is_compiling` would not do: torch.compile skips a recurrent layer's frame, and then traces each one below it.
+    """
+    if torch.compiler.is_compiling():
+        return cast(_Function, torch.compiler.disable(function))
+    return cast(_Function, _disabled(function)) if "torch._dynamo" in sys.modules else function
+
+
+_disabled = functools.cache(torch.compiler.disable)
