@@ -456,3 +456,18 @@ def test_a_subclass_with_its_own_forward_is_a_cell_like_torchs():
         reasons.append(anyrnn.explain(layer, x).reason)
         assert_close(anyrnn.scan(layer, x, backend="reference")[0], layer(x)[0])
     assert reasons[0] == reasons[1]
+
+
+def test_fx_refuses_a_layer_with_hooks():
+    model = Model(pair("GRU")[0])
+    model.layer.register_forward_hook(lambda *_: None)
+    with pytest.raises(TypeError, match="hooks twice"):
+        torch.fx.symbolic_trace(model)
+
+
+def test_flags_under_autocast_warn_once():
+    layer, x, starts = pair(*DESIGNS[0])[0], torch.randn(9, 5, 3), torch.rand(9, 5) < 0.3
+    with pytest.warns(UserWarning, match="LSTM in a plain loop.*autocast") as caught, torch.autocast("cpu"):
+        y, _ = layer(x, starts=starts)
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert_close(y, layer(x, starts=starts)[0], tolerance=0.05)

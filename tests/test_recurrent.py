@@ -111,3 +111,8 @@ X = torch.zeros(4, 2, 3)
 def test_bad_argument(run, error, message):
     with pytest.raises(error, match=message):
         run()
+
+
+def test_in_a_compiled_model():
+    rnn, x = Recurrent([Elman(3, 3), Elman(3, 3)]), torch.randn(9, 5, 3)
+    assert torch.equal(torch.compile(rnn, backend="eager")(x, lengths=LENGTHS)[0], rnn(x, lengths=LENGTHS)[0])

@@ -76,7 +76,7 @@ class Index(NamedTuple):
         return ranges(0, self.lengths), np.arange(len(self.lengths)).repeat(self.lengths)
 
     def matches(self, other: "Index") -> bool:
-        return all(map(np.array_equal, self, other))
+        return self.size == other.size and all(map(np.array_equal, self[:2], other[:2]))
 
     def ragged(self, starts: Flags | None, reverse: bool) -> Ragged:
         """`starts` is `[steps, rows]`."""

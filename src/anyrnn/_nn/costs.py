@@ -28,28 +28,33 @@ MUCH_WORK = 40_000_000
 
 def kernels_win(layer: nn.RNNBase, input: Any) -> bool:
     """`input` is a tensor or a `PackedSequence`, of any shape."""
-    packed = isinstance(input, PackedSequence)
+    time_axis, packed = int(layer.batch_first), isinstance(input, PackedSequence)
     data = input.data if packed else input
-    shape = data.shape
-    if len(shape) not in (2, 3):
+    if (axes := data.dim()) == 3:
+        steps = data.size(time_axis)
+    elif axes == 2:
+        steps = len(input.batch_sizes) if packed else data.size(0)
+    else:
         return False
-    steps = len(input.batch_sizes) if packed else shape[len(shape) == 3 and bool(layer.batch_first)]
-    if steps < TRAINING_STEPS or not (tokens := shape[:-1].numel()):
+    if steps < TRAINING_STEPS or not data.is_cpu or not (tokens := data.numel() // layer.input_size):
         return False
 
-    output = layer.proj_size or layer.hidden_size
+    gates, output = _GATES[layer.mode], layer.proj_size or layer.hidden_size
+    onednn = gates == 4 and not layer.proj_size and (not packed or int(input.batch_sizes[0]) * steps == tokens)
+    if onednn:
+        least = ONEDNN_STEPS
+    else:
+        training = torch.is_grad_enabled() and (data.requires_grad or any(w.requires_grad for w in layer.parameters()))
+        least = TRAINING_STEPS if training else INFERENCE_STEPS
+    if steps < least or (onednn and tokens < ONEDNN_TOKENS):
+        return False
+
     upper_input = output * (1 + layer.bidirectional) if layer.num_layers > 1 else layer.input_size
-    weights = [_GATES[layer.mode] * layer.hidden_size * (size + output) for size in (layer.input_size, upper_input)]
+    weights = [gates * layer.hidden_size * (size + output) for size in (layer.input_size, upper_input)]
     rows_per_thread = tokens / steps / torch.get_num_threads()
     if max(weights) > WIDE and rows_per_thread < WIDE_ROWS_PER_THREAD:
         return False
-    if layer.mode == "LSTM" and not layer.proj_size and (not packed or input.batch_sizes[0] * steps == tokens):
-        enough = steps >= ONEDNN_STEPS and tokens >= ONEDNN_TOKENS and rows_per_thread >= 1
-        return enough and max(weights) <= ONEDNN_WIDEST
-
-    training = torch.is_grad_enabled() and (data.requires_grad or any(w.requires_grad for w in layer.parameters()))
-    least = TRAINING_STEPS if training else INFERENCE_STEPS
-    if tokens * min(weights) < MUCH_WORK:
-        # A plain RNN's loop has half the ops, and a packed call's index doubles our fixed cost.
-        least *= (2 if _GATES[layer.mode] == 1 else 1) * (2 if packed else 1)
-    return steps >= least
+    if onednn:
+        return rows_per_thread >= 1 and max(weights) <= ONEDNN_WIDEST
+    # A plain RNN's loop has half the ops, and a packed call's index doubles our fixed cost.
+    return bool(tokens * min(weights) >= MUCH_WORK or steps >= least * (2 if gates == 1 else 1) * (2 if packed else 1))

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.compiler import is_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import get_worker_info
 
@@ -20,6 +22,8 @@ from anyrnn._nn.directions import scan_directions
 from anyrnn._nn.packing import prefers_packing, run_packed
 from anyrnn._nn.stack import uncompiled_call
 
+_DENSE = (Tensor, nn.Parameter)
+
 
 class _Layer(nn.RNNBase):
     def forward(
@@ -27,18 +31,15 @@ class _Layer(nn.RNNBase):
     ) -> tuple[Any, Any]:
         """As in torch. `lengths`, `mask` and `starts` mean what they do in `scan`, where a start means zeros."""
         result: tuple[Any, Any] | None = None
-        if isinstance(input, fx.Proxy) and not has_hooks(self):
-            # torch.fx keeps only torch's own layers whole. Hooks would run twice: in its trace, and in this node.
-            flags = {"lengths": lengths, "mask": mask, "starts": starts}
-            given = {name: value for name, value in flags.items() if value is not None}
-            tracer: Any = input.tracer
-            result = tracer.create_proxy("call_module", tracer.path_of_module(self), (input, hx), given)
-        elif (
-            lengths is not None or mask is not None or starts is not None or getattr(input, "is_nested", False) is True
-        ):
+        plain = lengths is None and mask is None and starts is None
+        if plain and (isinstance(input, PackedSequence) or (type(input) in _DENSE and not input.is_nested)):
+            # In this order a short call pays least, and no tracer sees a branch on the sizes.
+            if not (is_compiling() or is_tracing()) and costs.kernels_win(self, input):
+                result = uncompiled_call(_on_kernels)(self, input, hx)
+        elif isinstance(input, fx.Proxy):
+            result = _as_one_node(self, input, hx, lengths=lengths, mask=mask, starts=starts)
+        elif not plain or (isinstance(input, Tensor) and input.is_nested):
             result = uncompiled_call(_beyond_torch)(self, input, hx, lengths, mask, starts)
-        elif not torch.compiler.is_compiling():
-            result = uncompiled_call(_if_faster)(self, input, hx)
         return super().forward(input, hx) if result is None else result
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -46,7 +47,7 @@ class _Layer(nn.RNNBase):
         stock = next((stock for stock, ours in REPLACEMENTS.items() if type(self) is ours), None)
         if stock is None:
             return self
-        twin = object.__new__(stock)
+        twin: nn.Module = object.__new__(stock)
         twin.__dict__ = self.__dict__
         return twin
 
@@ -105,15 +106,15 @@ def _suits_kernels(tensors: list[Any]) -> bool:
     return plain and find_obstacle(tensors, tensors[0].device) is None
 
 
-def _if_faster(layer: nn.RNNBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
+def _on_kernels(layer: nn.RNNBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
     """None if the call is one for torch."""
     data = input.data if isinstance(input, PackedSequence) else input
-    if not _suits_kernels([data]) or not costs.kernels_win(layer, input) or get_worker_info() is not None:
+    if not _suits_kernels([data]) or get_worker_info() is not None:
         return None
     weights = _weights(layer)
     try:
         batch = read_batch(layer, input, hx)
-    except (ValueError, TypeError, RuntimeError):
+    except (ValueError, TypeError, RuntimeError):  # torch has its own words for it, or lets it pass
         return None
     if not _suits_kernels([*weights, *(batch.state or ())]):
         return None
@@ -121,6 +122,14 @@ def _if_faster(layer: nn.RNNBase, input: Any, hx: Any) -> tuple[Any, Any] | None
         return batch.as_given(*scan_directions(layer, weights, batch.x, batch.state, "fused"))
     except NotFusable:
         return None
+
+
+def _as_one_node(layer: nn.RNNBase, input: Any, hx: Any, **flags: Any) -> Any:
+    """torch.fx traces into all layers but torch's own, and cannot follow a recurrent one."""
+    if has_hooks(layer):
+        raise TypeError("torch.fx would run this layer's hooks twice; trace the model first, and then convert it")
+    given = {name: value for name, value in flags.items() if value is not None}
+    return input.tracer.create_proxy("call_module", input.tracer.path_of_module(layer), (input, hx), given)
 
 
 def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> tuple[Any, Any]:

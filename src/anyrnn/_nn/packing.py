@@ -16,7 +16,8 @@ def prefers_packing(x: Any) -> bool:
     """Also under a tracer, which would take the lengths of a scan for constants."""
     if is_unpadded(x) or x.is_meta or not x.numel() or in_transform() or in_forward_mode():
         return False
-    return not x.is_cpu or x.itemsize < 4 or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing()
+    traced: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return not x.is_cpu or x.itemsize < 4 or torch.is_autocast_enabled("cpu") or traced
 
 
 def run_packed(
@@ -32,4 +33,5 @@ def run_packed(
     y, final = forward(packed, hx if paired or hx is None else hx[0])
     y = pad_packed_sequence(y, total_length=x.shape[0])[0].masked_fill(empty, 0)
     leaves = final if paired else (final,)
-    return y, tuple([torch.where(empty, old, new) for old, new in zip(state or (0.0, 0.0), leaves)])
+    given = state or map(torch.zeros_like, leaves)
+    return y, tuple([torch.where(empty, old, new) for old, new in zip(given, leaves)])

@@ -36,6 +36,8 @@ class Recurrent(nn.Module):
     """
 
     __module__ = "anyrnn.nn"
+    dropout: float
+    batch_first: bool
 
     def __init__(
         self,
