@@ -1,10 +1,10 @@
-"""A converted layer beside torch's own, over widths, batch sizes and lengths: float32, one layer, input = hidden."""
+"""A converted layer beside torch's own, over widths, batch sizes and lengths, in float32."""
 
 import argparse
 import copy
 import functools
 import itertools
-import json
+import random
 import statistics
 import time
 from unittest import mock
@@ -62,11 +62,13 @@ def seconds_for(call, least):
 
 
 def compare(stock, x, mode, args):
-    """Torch's time over the converted layer's, torch's time, and whether the kernels ran."""
+    """Torch's time over the converted layer's, and whether the kernels ran."""
     ours = anyrnn.convert(copy.deepcopy(stock))
     upstream = None
     if mode.endswith("training"):
-        upstream = torch.randn(*data_of(x).shape[:-1], stock.hidden_size * (1 + stock.bidirectional))
+        upstream = torch.randn(
+            *data_of(x).shape[:-1], (stock.proj_size or stock.hidden_size) * (1 + stock.bidirectional)
+        )
     calls = [make_call(layer, x, upstream) for layer in (stock, ours)]
     expected, found = (call() for call in calls)
     if worst_error(found, expected) > 1e-5:
@@ -75,7 +77,37 @@ def compare(stock, x, mode, args):
     rounds = [[seconds_for(call, args.seconds) for call in calls] for _ in range(args.rounds)]
     with torch.set_grad_enabled(upstream is not None):
         fused = costs.kernels_win(ours, x)
-    return statistics.median(a / b for a, b in rounds), statistics.median(a for a, _ in rounds), fused
+    return statistics.median(a / b for a, b in rounds), fused
+
+
+def work(layer, steps, rows):
+    return steps * rows * sum(weight.numel() for weight in layer.parameters())
+
+
+def random_layer(seed, args, calls=16):
+    """Tries the cost rule on random calls that it sends to the kernels."""
+    chance = random.Random(seed)
+
+    def size(least, most):
+        return round(least * (most / least) ** chance.random())
+
+    kind, width, hidden = args.kinds[seed % len(args.kinds)], size(2, 1000), size(8, 400)
+    options = {"num_layers": chance.choice([1, 2]), "bidirectional": chance.random() < 0.5}
+    if kind == "LSTM" and chance.random() < 0.25:
+        options["proj_size"] = hidden // 2
+    stock, found = getattr(nn, kind)(width, hidden, **options), {}
+    for _ in range(100 * calls):
+        mode, steps, rows = chance.choice(args.modes), size(4, 200), size(1, 256)
+        if len(found) < calls and work(stock, steps, rows) <= args.most * 1e9:
+            x = make_input(mode, steps, rows, width)
+            with torch.set_grad_enabled(mode.endswith("training")):
+                fused = costs.kernels_win(stock, x)
+            if fused:
+                found[f"{mode}, T={steps}, B={rows}"] = compare(stock, x, mode, args)
+    if found:
+        worst = min(found, key=found.get)
+        print(f"{stock}: {len(found)} calls, the least {found[worst][0]:.2f}x ({worst})", flush=True)
+    return list(found.values())
 
 
 def table(kind, mode, steps, args):
@@ -83,16 +115,15 @@ def table(kind, mode, steps, args):
     results = []
     for hidden in args.widths:
         width = args.input or hidden
-        stock = getattr(nn, kind)(width, hidden, args.depth, bidirectional=args.bidirectional)
+        stock = getattr(nn, kind)(width, hidden)
         line = f"{hidden:>6}"
         for rows in args.rows:
-            if steps * rows * sum(weight.numel() for weight in stock.parameters()) > args.most * 1e9:
+            if work(stock, steps, rows) > args.most * 1e9:
                 line += f"{'-':>8} "
                 continue
-            speedup, seconds, fused = compare(stock, make_input(mode, steps, rows, width), mode, args)
+            speedup, fused = compare(stock, make_input(mode, steps, rows, width), mode, args)
             line += f"{speedup:8.2f}{' ' if fused else '*'}"
-            shape = {"kind": kind, "mode": mode, "T": steps, "B": rows, "I": width, "H": hidden}
-            results.append({**shape, "speedup": speedup, "torch_seconds": seconds, "fused": fused})
+            results.append((speedup, fused))
         print(line, flush=True)
     return results
 
@@ -106,27 +137,24 @@ def main(argv=None):
     numbers("--widths", default=[16, 64, 256, 1024])
     numbers("--rows", default=[1, 4, 32, 256])
     parser.add_argument("--input", type=int, help="the width of the input, if not the hidden one")
-    parser.add_argument("--depth", type=int, default=1)
-    parser.add_argument("--bidirectional", action="store_true")
-    parser.add_argument("--most", type=float, default=40, help="skips calls of more multiply-adds, in billions")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--random", type=int, metavar="LAYERS", help="so many random layers instead of the tables")
+    parser.add_argument("--most", type=float, default=20, help="skips calls of more multiply-adds, in billions")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.01, help="for each turn")
     parser.add_argument("--force", action="store_true", help="runs the kernels whatever the cost rule says")
-    parser.add_argument("--json", help="a file to append the results to, one on each line")
     args = parser.parse_args(argv)
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     print("Torch's time over the converted layer's, the median of the rounds. With *, the call went to torch's op.")
     results = []
     with mock.patch.object(costs, "kernels_win", (lambda *_: True) if args.force else costs.kernels_win):
-        for shape in itertools.product(args.kinds, args.modes, args.steps):
+        for seed in range(args.random or 0):
+            results += random_layer(seed, args)
+        for shape in () if args.random else itertools.product(args.kinds, args.modes, args.steps):
             results += table(*shape, args)
-    if args.json:
-        with open(args.json, "a") as file:
-            file.writelines(json.dumps(result) + "\n" for result in results)
     print()
     for name, fused in (("kernels", True), ("torch's op", False)):
-        if speedups := [result["speedup"] for result in results if result["fused"] == fused]:
+        if speedups := [speedup for speedup, route in results if route == fused]:
             summary = f"least {min(speedups):.2f}x, geometric mean {geometric_mean(speedups):.2f}x"
             print(f"{len(speedups)} shapes on {name}: {summary}")
 

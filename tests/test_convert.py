@@ -77,6 +77,7 @@ def ragged(steps, rows, width):
         (nn.LSTM(3, 7), pack_padded_sequence(torch.zeros(64, 2, 3), [64, 64]), True, 2, False),
         (nn.LSTM(3, 512), torch.zeros(64, 32, 3), True, 2, False),
         (nn.GRU(3, 512), torch.zeros(24, 1, 3), True, 2, False),
+        (nn.RNN(3, 1024), torch.zeros(10, 65, 3), True, 1, False),
     ],
 )
 def test_the_route_of_a_call(layer, x, training, threads, fused, monkeypatch):

@@ -19,6 +19,8 @@ from torch.nn.utils.rnn import PackedSequence
 _GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 # Beyond this, torch gains by dividing one row's product among threads, so each of ours must have several rows.
 WIDE, WIDE_ROWS_PER_THREAD = 1 << 18, 4
+# Beyond both of these, a step of torch's loop is one large product, which runs as fast as ours.
+HUGE, HUGE_ROWS_PER_THREAD = 1 << 20, 64
 
 ONEDNN_STEPS, ONEDNN_TOKENS, ONEDNN_WIDEST = 16, 1536, 1 << 19
 TRAINING_STEPS, INFERENCE_STEPS = 10, 24
@@ -56,5 +58,7 @@ def kernels_win(layer: nn.RNNBase, input: Any) -> bool:
         return False
     if onednn:
         return rows_per_thread >= 1 and max(weights) <= ONEDNN_WIDEST
+    if max(weights) > HUGE and rows_per_thread > HUGE_ROWS_PER_THREAD and not packed:
+        return False
     # A plain RNN's loop has half the ops, and a packed call's index doubles our fixed cost.
     return bool(tokens * min(weights) >= MUCH_WORK or steps >= least * (2 if gates == 1 else 1) * (2 if packed else 1))
