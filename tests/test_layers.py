@@ -67,16 +67,19 @@ def test_a_layer_with_a_hook_or_its_own_forward_is_called_itself():
     for of in (pruned, wide):
         prune.l1_unstructured(of, "weight_hh_l0", 0.5)
         of.weight_hh_l0_orig.data.mul_(2)
+        of.register_forward_hook(lambda _, given, result: (-result[0], result[1]))
     with pytest.warns(UserWarning, match="anyrnn runs GRU in the reference loop.*hook"):
         assert_like_the_layer(pruned, functools.partial(anyrnn.scan, pruned), wide)
     assert_like_the_layer(doubling, functools.partial(anyrnn.scan, doubling, backend="reference"))
 
 
-def test_dropout_between_layers_warns_once():
-    layer, x = nn.GRU(3, 7, 2, dropout=0.5), torch.randn(4, 2, 3)
-    with pytest.warns(UserWarning, match="anyrnn runs GRU") as caught:
-        (y, h), (other_y, other_h) = anyrnn.scan(layer, x), anyrnn.scan(layer, x)
-    assert sum("anyrnn runs" in str(warning.message) for warning in caught) == 1
+def test_dropout_between_layers_fuses():
+    layer, x, results = nn.GRU(3, 7, 2, dropout=0.5), torch.randn(4, 2, 3), []
+    for seed, backend in ((1, "fused"), (1, "reference"), (2, "fused")):
+        torch.manual_seed(seed)
+        results.append(anyrnn.scan(layer, x, backend=backend))
+    (y, h), reference, (other_y, other_h) = results
+    list(map(assert_close, (y, h), reference))
     assert torch.equal(h[:, 0], other_h[:, 0])
     assert not torch.equal(y, other_y)
 

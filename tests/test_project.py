@@ -17,7 +17,7 @@ PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = """
     _errors _tree _layout _flags _cell _reference _compiler _capture _backends _autograd _memory _subject _frozen
-    _packed _arguments _dispatch _scan _inspect _state _fold _lanes _nn data nn _demo __main__ __init__
+    _packed _arguments _dispatch _scan _inspect _state _fold _lanes _nn cells data nn _demo __main__ __init__
 """.split()  # noqa: SIM905
 
 
@@ -46,7 +46,7 @@ def test_only_the_contracts_names_are_public():
     def public(owner, inherited=object):
         return " ".join(name for name in dir(owner) if not name.startswith("_") and not hasattr(inherited, name))
 
-    assert public(anyrnn) == "NotFusable Stateful check convert data explain fold freeze nn scan to_dense"
+    assert public(anyrnn) == "NotFusable Stateful cells check convert data explain fold freeze nn scan to_dense"
     assert public(anyrnn.nn) == "GRU LSTM RNN Recurrent"
     assert public(anyrnn.nn.Recurrent(nn.GRUCell(1, 1)), nn.Module()) == "batch_first cells dropout reverse_cells"
     assert public(anyrnn.data) == "Lanes"

@@ -4,10 +4,23 @@ import importlib as _importlib
 import typing as _typing
 
 __version__ = "0.1.0"
-__all__ = ["NotFusable", "Stateful", "check", "convert", "data", "explain", "fold", "freeze", "nn", "scan", "to_dense"]
+__all__ = [
+    "NotFusable",
+    "Stateful",
+    "cells",
+    "check",
+    "convert",
+    "data",
+    "explain",
+    "fold",
+    "freeze",
+    "nn",
+    "scan",
+    "to_dense",
+]
 
 if _typing.TYPE_CHECKING:
-    from anyrnn import data, nn
+    from anyrnn import cells, data, nn
     from anyrnn._errors import NotFusable
     from anyrnn._fold.dense import to_dense
     from anyrnn._fold.fold import fold
@@ -32,7 +45,7 @@ else:
     }
 
     def __getattr__(name):
-        if name in ("data", "nn"):
+        if name in ("cells", "data", "nn"):
             return _importlib.import_module(f"anyrnn.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'anyrnn' has no attribute {name!r}")
