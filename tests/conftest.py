@@ -1,5 +1,8 @@
 import os
 
+# Test processes run side by side, and a thread that spins while it waits would take another's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

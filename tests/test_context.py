@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from family_cells import FAMILIES
-from oracle import assert_close, compare, each, random_flags, tensors
+from oracle import assert_close, compare, each, random_flags, scan, tensors
 from torch import nn
 
 import anyrnn
@@ -93,6 +93,43 @@ def test_a_loss_on_the_last_state_and_its_second_derivative(steps):
         results.append([*first, *(torch.autograd.grad(slope.square().sum(), wanted) if steps else ())])
     for ours, theirs in zip(*results):
         assert_close(ours, theirs, tolerance=3e-5)
+
+
+@pytest.mark.parametrize("backend", ["fused", "staged"])
+@pytest.mark.parametrize("attend", [additive, convolved])
+def test_a_loss_on_the_last_state_with_boundaries(attend, backend):
+    cell, x, flags = Decoder(attend), torch.randn(9, ROWS, 3, requires_grad=True), random_flags(9, ROWS)
+    context, results = each(lambda leaf: leaf.requires_grad_(leaf.is_floating_point()), source()), []
+    for own in (backend, "reference"):
+        state = scan(cell, x, torch.ones(ROWS, 18), context=context, backend=own, **flags)[1]
+        results.append(
+            torch.autograd.grad(state.square().sum(), [x, context[0], *cell.parameters()], allow_unused=True)
+        )
+    for ours, theirs in zip(*results):
+        assert_close(ours, theirs, floor=0.1)
+
+
+class Speaking(nn.Module):
+    """Its context is a speaker's number, a source, and that source's length."""
+
+    def __init__(self):
+        super().__init__()
+        self.speakers, self.gru = nn.Embedding(4, 18), nn.GRUCell(3 + 18, 5)
+
+    def forward(self, x, h, context):
+        speaker, memory, length = context
+        last = memory.gather(1, (length - 1).view(-1, 1, 1).expand(-1, 1, 18))[:, 0]
+        return self.gru(torch.cat([x, self.speakers(speaker) + last], 1), h)
+
+
+def test_integers_in_the_context():
+    cell, x = Speaking(), torch.randn(6, ROWS, 3, requires_grad=True)
+    context = torch.randint(4, (ROWS,)), source()[0], torch.randint(1, 16, (ROWS,))
+    compare(cell, x, context=context, **random_flags(6, ROWS))
+    assert anyrnn.scan(cell, x[:0], context=context, backend="reference")[0].shape == (0, ROWS, 5)
+    states = [anyrnn.scan(cell, x, context=context, backend=backend)[1] for backend in ("fused", "reference")]
+    for ours, theirs in zip(*(torch.autograd.grad(state.sum(), [x, *cell.parameters()]) for state in states)):
+        assert_close(ours, theirs)
 
 
 def test_check_and_stateful_take_context():

@@ -30,6 +30,9 @@ def test_a_convolution_in_the_loop_is_staged(heavy, monkeypatch):
     assert report.backend == "staged" and "convolution at" in report.reason
     for options in ({"batch_first": True}, random_flags(5, 3), {"memory": "4MB", "reverse": True}):
         compare(family.cell, family.x, backend="auto", **options)
+    weight = family.cell.conv.weight
+    last = [anyrnn.scan(family.cell, family.x, backend=backend)[1][0] for backend in ("auto", "reference")]
+    assert_close(*(torch.autograd.grad(h.square().sum(), weight)[0] for h in last))
     with pytest.raises(anyrnn.NotFusable, match="the next state depends on it"):
         anyrnn.scan(family.cell, family.x, backend="fused")
 
@@ -93,8 +96,14 @@ def test_an_integer_divided_by_zero_is_an_error():
         def forward(self, x, total):
             return total + 100 // (x + 1)
 
+    class Thirds(nn.Module):
+        def forward(self, x, _):
+            return x // 3
+
     x, state = torch.tensor([[[6], [-2], [-8]]]), torch.zeros(3, 1, dtype=torch.long)
     assert anyrnn.scan(Dividing(), x, state, backend="fused")[1].tolist() == [[14], [-100], [-15]]
+    least = torch.full((1, 3, 1), -128, dtype=torch.int8)
+    assert anyrnn.scan(Thirds(), least, least[0], backend="fused")[1].tolist() == [[-43]] * 3
     with pytest.raises(RuntimeError, match="divided by zero"):
         anyrnn.scan(Dividing(), x + 1, state, backend="fused")
 
@@ -116,6 +125,24 @@ def test_weights_that_a_hook_derives(derive):
         for left, right in zip([found, *ours], [expected, *(weight.grad for weight in cell.parameters())]):
             assert_close(left, right)
         optimizer.step()
+        anyrnn.fold(cell, [{"x": x[0], "keys": [0, 1, 0, 2, 3]}], backend="fused").output.sum().backward()
+
+
+def test_torchs_layers_inside_a_step():
+    class Tutorial(nn.Module):
+        returns_output = True
+
+        def __init__(self):
+            super().__init__()
+            self.letters, self.words = nn.LSTM(3, 5, batch_first=True), nn.GRU(5, 7, 2)
+            self.score = nn.Bilinear(5, 7, 2)
+
+        def forward(self, x, h):
+            word = self.letters(x)[0][:, -1]
+            y, h = self.words(word[None], h.transpose(0, 1))
+            return self.score(word, y[0]), h.transpose(0, 1)
+
+    compare(Tutorial(), torch.randn(4, 5, 2, 3), torch.randn(5, 2, 7), **random_flags(4, 5))
 
 
 @torch.library.custom_op("anyrnn_tests::ranks", mutates_args=())
@@ -158,6 +185,10 @@ OUTSIDE_THE_LOOP = {
     "resampling": (
         lambda m, x: F.interpolate(F.max_pool1d(x.view(-1, 2, 6), 2), 6, mode="linear").flatten(1),
         lambda m, x, h: h.unfold(1, 4, 2).sin(),
+    ),
+    "norms between convolutions": (
+        lambda m, x: convolved(m, F.gelu(F.group_norm(convolved(m, x).view(-1, 3, 4), 1, m.gain[:3]))),
+        lambda m, x, h: h,
     ),
     "float64": (lambda m, x: (x * m.gain).double().lgamma().clamp(max=3).to(x.dtype), lambda m, x, h: h),
     "a custom op": (lambda m, x: x + ranks(x.detach()) / 9, lambda m, x, h: h),

@@ -55,6 +55,9 @@ NOISES = {
     "from tensors": lambda z: z * torch.bernoulli(narrow(z).sigmoid()) + torch.normal(narrow(z), narrow(z).abs()),
     "integers": lambda z: z.gather(1, torch.randint(19, z.shape)) + torch.multinomial(narrow(z).softmax(1), 1) / 19,
     "unused, and for all rows": lambda z: (torch.rand_like(narrow(z)), z * torch.rand(19) + torch.randn(()))[1],
+    "not row first": lambda z: (
+        F.dropout(z.t().contiguous()).t() + F.dropout(z[:, :, None].expand(-1, -1, 2).mT * 1)[:, 0]
+    ),
     "whole channels": lambda z: (
         F.dropout1d(z[:, :, None].expand(-1, -1, 2), 0.3).sum(2) + F.alpha_dropout(z, 0.2, True)
     ),
@@ -92,6 +95,11 @@ def test_a_second_derivative_sees_the_same_noise(memory):
         return run
 
     assert_same_draws(family.cell, family.x, slope(backend="fused", memory=memory), slope(backend="reference"))
+
+
+def test_the_numbers_do_not_depend_on_the_strides_of_x():
+    family = FAMILIES["dropout"](STEPS, ROWS, 19)
+    assert_same_draws(family.cell, family.x.mT.contiguous().mT, scanning("fused"), scanning("reference"))
 
 
 def test_auto_leaves_a_small_cell_with_new_weights_at_each_step_to_the_loop():

@@ -273,6 +273,7 @@ USES_OF_WEIGHTS = {
     ),
     "repeated for each row": lambda m, h: torch.bmm(m.w.expand(len(h), 6, 6), h[:, :, None])[..., 0],
     "group norm": lambda m, h: F.group_norm(h, 2, m.v, m.v.flip(0), eps=0.1),
+    "orthogonal": lambda m, h: h @ (m.w - m.w.t()).matrix_exp() + h @ torch.linalg.solve(m.w + 3 * torch.eye(6), m.w),
     "no state": lambda m, h: m.v,
 }
 

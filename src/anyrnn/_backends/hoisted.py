@@ -33,6 +33,11 @@ class _Evaluators:
         )
 
 
+def _token_values(sweeps: Sequence[Hoisted]) -> list[Node]:
+    stages = [stage for parts in sweeps for stage in (parts.ahead, parts.behind)]
+    return [node for stage in stages for node in stage.reads + stage.nodes if node.kind is Kind.ROW]
+
+
 class HoistedRunner:
     free_tokens = 0
 
@@ -42,17 +47,17 @@ class HoistedRunner:
         self.core, self.name, self.hoist = core, core.name, hoist
         self._forward, self._both, self._device = forward, (hoist(forward), hoist(backward)), device
         self._evaluators: dict[Sweep, _Evaluators] = {}
-        sizes = [node.size for node in self._token_values()]
-        self._block_tokens = max(BLOCK_ELEMENTS // max(sizes, default=1), 1)
 
-    def _token_values(self) -> list[Node]:
-        stages = [stage for parts in self._both for stage in (parts.ahead, parts.behind)]
-        return [node for stage in stages for node in stage.reads + stage.nodes if node.kind is Kind.ROW]
+    def _blocks(self, layout: Layout, *sweeps: Hoisted) -> list[Tokens]:
+        if not any(parts.ahead.gives or parts.behind.gives for parts in sweeps):
+            return []
+        widest = max((node.size for node in _token_values(sweeps)), default=1)
+        return blocks_of(layout, max(BLOCK_ELEMENTS // widest, 1), self._device)
 
     def tape_costs(self) -> tuple[int, int]:
         token, step = self.core.tape_costs()
         passed = [node for parts in self._both for node in (*parts.ahead.gives, *parts.outputs.values())]
-        return token + INDEX_BYTES + sum(node.nbytes for node in self._token_values() + passed), step
+        return token + INDEX_BYTES + sum(node.nbytes for node in _token_values(self._both) + passed), step
 
     def drawback(self, layout: Layout) -> str | None:
         return self.core.drawback(layout)
@@ -66,7 +71,7 @@ class HoistedRunner:
         self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
     ) -> list[Tensor]:
         run = self._begin(self._forward, layout, weights, operands)
-        parts, blocks = run.parts, blocks_of(layout, self._block_tokens, self._device) if self._token_values() else []
+        parts, blocks = run.parts, self._blocks(layout, *self._both)
         kept: list[Values] = [{} for _ in blocks]
         core_operands = run.ahead(blocks, kept, {"inputs": operands.inputs})
         results = run.with_own_outputs(dict(enumerate(outputs))) if outputs or parts.behind.gives else {}
@@ -88,6 +93,7 @@ class HoistedRunner:
     ) -> Gradients:
         run = self._begin(sweep, layout, weights, operands)
         parts, (plan, count, blocks) = run.parts, tape.plan
+        blocks = blocks or self._blocks(layout, parts)  # a loss on only some results may leave other work to torch
         taped = iter(tape.tensors[count:])
         kept = [{node: next(taped) for node in parts.tape} for _ in blocks]
         core_operands = run.ahead(blocks, kept, {"inputs": operands.inputs, "output_grads": upstream.outputs})

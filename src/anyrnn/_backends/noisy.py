@@ -29,13 +29,13 @@ def _draw(noise: Sequence[Draw], layout: Layout, device: torch.device) -> list[T
     else:
         _, sizes, times = layout.packed()
         columns = np.zeros_like(times)
-    slots = [Slot(node.shape, node.dtype, device) for node, _, _ in noise]
+    slots = [Slot(node.shape, node.dtype, device) for node, *_ in noise]
     per_row = [draw.node.kind is Kind.ROW for draw in noise]
     packed = [slot.empty(len(times)) if own else slot.zeros() for slot, own in zip(slots, per_row)]
     pieces = [whole.split(sizes) if own else [whole] * len(sizes) for whole, own in zip(packed, per_row)]
     for targets in zip(*pieces) if sizes else ():
-        for target, (_, method, args) in zip(targets, noise):
-            getattr(target, method)(*args)
+        for target, draw in zip(targets, noise):
+            draw.fill(target)
 
     def laid_out(tokens: Tensor, slot: Slot) -> Tensor:
         if isinstance(layout, Grid) and layout.full:
@@ -56,7 +56,7 @@ class NoisyRunner:
 
     def tape_costs(self) -> tuple[int, int]:
         token, step = self.core.tape_costs()
-        own, shared = ([node.nbytes for node, _, _ in self._noise if node.kind is of] for of in (Kind.ROW, Kind.SHARED))
+        own, shared = ([node.nbytes for node, *_ in self._noise if node.kind is of] for of in (Kind.ROW, Kind.SHARED))
         return token + 2 * sum(own) + 32, step + sum(shared) + 256 * len(self._noise)
 
     def drawback(self, layout: Layout) -> str | None:

@@ -22,7 +22,7 @@ from anyrnn._layout import Layout
 
 # Bounds the memory of a block's temporaries.
 BLOCK_ELEMENTS = 1 << 22
-# On the CPU, once one of torch's ops in the loop gives so many elements in a step, joining steps costs more than it saves.
+# On the CPU, if one of torch's ops in the loop gives so many elements, joining steps costs more than it saves.
 HEAVY_ELEMENTS = 1 << 16
 # For each token while it is being packed, and for each tensor beside its elements.
 PACKING_BYTES, TENSOR_BYTES = 128, 256

@@ -13,7 +13,7 @@ from anyrnn._capture.trace import trace
 from anyrnn._cell.call import take_step
 from anyrnn._cell.probe import ROWS
 from anyrnn._cell.replica import replicate
-from anyrnn._cell.samples import Sampler, Slot
+from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
 from anyrnn._cell.sandbox import trial
 from anyrnn._cell.watch import Guard
 from anyrnn._compiler.ir import Node, Step, ancestors
@@ -62,13 +62,13 @@ def capture(cell: nn.Module, weights: dict[str, Tensor], guard: Guard, signature
     sizes += [size for weight in weights.values() for size in weight.shape]
     counts = [count for count in _ROW_COUNTS if all(size % count for size in sizes if size)]
     with isolated(signature.grad_enabled):
-        _look_for_effects(cell, signature)
+        sampler = with_fitting_integers(lambda sampler: _look_for_effects(cell, signature, sampler))
         first, second = (trace(cell, weights, signature, count) for count in (*counts, *_ROW_COUNTS)[:2])
         if (node := _first_difference(first.step, second.step)) is not None:
             raise NotFusable(
                 f"what it computes at {node.source} depends on the number of rows, or changes from call to call"
             )
-        crosscheck(cell, list(weights.values()), signature, first.step, rows)
+        crosscheck(cell, list(weights.values()), signature, first.step, rows, sampler)
         placeholders: dict[int, Tensor] = {}
         template = replicate(cell, lambda tensor: placeholders.setdefault(id(tensor), _placeholder(tensor)))
     return Capture(
@@ -87,9 +87,8 @@ def _placeholder(tensor: Tensor) -> Tensor:
     return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
-def _look_for_effects(cell: nn.Module, signature: Signature) -> None:
+def _look_for_effects(cell: nn.Module, signature: Signature, sampler: Sampler) -> Sampler:
     """On real tensors first, so that a cell that stores what it computes never gets to store a fake one."""
-    sampler = Sampler()
     samples = [[sampler.rows(slot, ROWS) for slot in slots] for slots in (signature.inputs, signature.state)]
     try:
         with trial(cell, sampler.weight) as run:
@@ -98,6 +97,7 @@ def _look_for_effects(cell: nn.Module, signature: Signature) -> None:
         raise NotFusable(f"it fails on made-up input ({first_line(error)})") from error
     if run.effect:
         raise NotFusable(run.effect)
+    return sampler
 
 
 def _first_difference(first: Step, second: Step) -> Node | None:
@@ -105,7 +105,7 @@ def _first_difference(first: Step, second: Step) -> Node | None:
         nodes = ancestors(step.results())
         order = {node: position for position, node in enumerate(nodes)}
         lines = [(n.op, [order[arg] for arg in n.args], repr(n.params), n.shape, n.dtype, n.kind) for n in nodes]
-        noise = [(draw.node.params, draw.node.shape, draw.method, draw.args) for draw in step.noise]
+        noise = [(draw.node.params, draw.node.shape, *draw[1:]) for draw in step.noise]
         return nodes, [*lines, [[node and order[node] for node in step.results()], noise]]
 
     (nodes, ours), (_, theirs) = spell(first), spell(second)

@@ -25,8 +25,9 @@ DRAWS = 3
 FEW_ROWS = 5
 
 
-def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, step: Step, rows: int) -> None:
-    sampler = Sampler()
+def crosscheck(
+    cell: nn.Module, weights: list[Tensor], signature: Signature, step: Step, rows: int, sampler: Sampler
+) -> None:
     copies = [
         sampler.weight(weight.detach()).requires_grad_(needed)
         for weight, needed in zip(weights, signature.weights_need_grad)
@@ -87,8 +88,7 @@ def crosscheck(cell: nn.Module, weights: list[Tensor], signature: Signature, ste
 
 def _drawn(draw: Draw, rows: int, device: torch.device) -> Tensor:
     slot = Slot(draw.node.shape, draw.node.dtype, device)
-    noise: Tensor = getattr(slot.zeros(rows) if draw.node.kind is Kind.ROW else slot.zeros(), draw.method)(*draw.args)
-    return noise
+    return draw.fill(slot.zeros(rows) if draw.node.kind is Kind.ROW else slot.zeros())
 
 
 def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler) -> bool:

@@ -22,6 +22,7 @@ class Interceptor(TorchFunctionMode):
             Tensor.data.__set__: "assigning to .data",  # type: ignore[attr-defined]
             Tensor.register_hook: "register_hook",
             Tensor.retain_grad: "retain_grad",
+            torch._is_all_true: "checking a distribution's arguments, which validate_args=False turns off,",
             Tensor.numpy: ".numpy()",
             Tensor.__array__: "converting a tensor to NumPy",
             Tensor.__repr__: "printing a tensor",
@@ -61,7 +62,16 @@ class Interceptor(TorchFunctionMode):
                 return func(*args, **kwargs or {})
         if func in self._CHECKS_APART:  # a check of its own has no result, and would be lost
             return self._CHECKS_APART[func](*args, **kwargs or {}, check_errors=True)[0]
-        return (_one_hot if func is functional.one_hot else func)(*args, **kwargs or {})
+        if func is torch.lstm:  # so is oneDNN's
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+                return func(*args, **kwargs or {})
+        return _RESPELLED.get(func, func)(*args, **kwargs or {})
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = functional.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    product: Tensor = (halfway * input1.unsqueeze(-2)).sum(-1)
+    return product if bias is None else product + bias
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
@@ -69,3 +79,6 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         return functional.one_hot(input)
     return input.new_zeros(*input.shape, num_classes).scatter(-1, input.unsqueeze(-1), 1)
+
+
+_RESPELLED: dict[Any, Any] = {functional.one_hot: _one_hot, functional.bilinear: _bilinear}

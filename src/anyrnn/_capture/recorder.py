@@ -15,7 +15,7 @@ from anyrnn._capture.environment import draws
 from anyrnn._capture.frames import users_line
 from anyrnn._capture.rules import RANDOM, RULES, STRUCTURAL, NoKernel, Result
 from anyrnn._capture.traced import Batch, Traced
-from anyrnn._compiler.ir import Kind
+from anyrnn._compiler.ir import Kind, ancestors
 from anyrnn._compiler.ops import POINTWISE
 from anyrnn._errors import NotFusable, dtype_name
 
@@ -23,6 +23,8 @@ MAX_LITERAL = 4096
 
 _ROW_DTYPES = (torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _QUERIES = ("device", "layout", "size", "stride", "dim", "numel", "sym_size", "sym_stride", "sym_numel")
+# Autograd also adds up the gradients of different rules, and a custom one need not have given a sum over rows.
+_ADDS = ("add", "sub")
 # Rules that hold for complex numbers. Other ops on those are left to torch.
 _FOR_COMPLEX = (STRUCTURAL | {"sum"}) - {"_conj", "conj_physical", "full", "full_like", "new_full", "fill"}
 # torch's own kernels for these are far faster than their decompositions.
@@ -41,7 +43,9 @@ class Recorder(FakeTensorMode):
         self._lines: dict[int, str] = {}  # by the sequence number of an autograd node
         self._outer: str | None = None  # the op being decomposed
         self._inside = False  # of a decomposition, which is left to torch as a whole or not at all
-        self._in_backward = False
+        self._in_backward = self._has_torch_on_rows = False
+        # Each of torch's own backward rules is linear as a whole, whatever ops it is made of.
+        self._in_torchs_backward = False
         self._faking = False  # the ops that torch runs to find a result's shape are not the cell's
 
     def fake(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,6 +95,8 @@ class Recorder(FakeTensorMode):
         if self._outer is not None:
             return self._lower(func, name, args, kwargs or {})
         self._in_backward = self.locate()
+        custom = isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+        self._in_torchs_backward = self._in_backward and not custom
         self._outer = name
         try:
             return self._lower(func, name, args, kwargs or {})
@@ -129,7 +135,7 @@ class Recorder(FakeTensorMode):
         if kinds and name == "_to_copy" and fakes[0].device != args[0].device:
             raise NotFusable("moves a tensor to another device")
 
-        out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname)
+        out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname, _strides(fakes[0]))
         is_complex = any(leaf.is_complex() for leaf in tree_leaves((args, fakes)) if isinstance(leaf, Tensor))
         known = func.namespace in ("aten", "prims") and not (is_complex and name not in _FOR_COMPLEX)
         try:
@@ -140,18 +146,43 @@ class Recorder(FakeTensorMode):
             elif known and name in RULES:
                 lowered = RULES[name](out, *traced[0], **traced[1])
             elif known and not any(part in name for part in _SPATIAL):
-                return self._decompose(func, args, kwargs)
+                whole = self._in_encoder(name, traced) and self._on_rows_if_possible(func, traced, result)
+                if not whole:
+                    return self._decompose(func, args, kwargs)
+                lowered = whole
             else:
                 raise NoKernel
         except NotFusable as why:
+            if Kind.SUMMED in kinds and Kind.ROW not in kinds and self._in_torchs_backward and name not in _ADDS:
+                return self._bound(result, torch_calls.on_weights(self.batch, func, *traced, result, Kind.SUMMED))
             # A rule knows its op. A decomposition may only look as if it mixed the rows.
             final = name in RULES and known and not isinstance(why, NoKernel)
             if final or Kind.ROW not in kinds or draws(func, args, kwargs) or self._inside:
                 raise
             lowered = torch_calls.on_rows(self.batch, func, *traced, result, self._in_backward)
+            self._has_torch_on_rows = True
+        return self._bound(result, lowered)
+
+    def _bound(self, result: Any, lowered: Any) -> Any:
+        fakes = [result] if isinstance(result, Tensor) else [fake for fake in result if fake is not None]
         for fake, value in zip(fakes, [lowered] if isinstance(lowered, Traced) else lowered, strict=True):
             self.bind(fake, value)
         return result
+
+    def _in_encoder(self, name: str, traced: Any) -> bool:
+        """It follows an op that torch will run ahead of the loop, where one op is faster than its decomposition."""
+        if not self._has_torch_on_rows or self._inside or self._in_backward is not torch_calls.is_derivative(name):
+            return False
+        operands = [leaf.node for leaf in tree_leaves(traced) if isinstance(leaf, Traced)][self._in_backward :]
+        found = [node for node in ancestors(operands) if node.kind is Kind.ROW]
+        state_free = all(node.params[0] == "inputs" for node in found if node.op == "input")
+        return state_free and any(node.op == "torch" for node in found)
+
+    def _on_rows_if_possible(self, func: Any, traced: tuple[Any, Any], result: Any) -> list[Traced]:
+        try:
+            return torch_calls.on_rows(self.batch, func, *traced, result, self._in_backward)
+        except NotFusable:
+            return []
 
     def _draw(self, name: str, out: Result, args: Any, kwargs: dict[str, Any]) -> Any:
         if name not in RANDOM or self._in_backward:
@@ -188,6 +219,10 @@ class Recorder(FakeTensorMode):
         options = {"dtype": real.dtype, "device": real.device}
         self.bind(fake, torch_calls.on_weights(self.batch, torch.tensor, (values,), options, fake)[0])
         return fake
+
+
+def _strides(fake: Tensor) -> tuple[int, ...]:
+    return fake.stride() if fake.layout is torch.strided else ()
 
 
 def _is_shorthand(func: Any) -> bool:

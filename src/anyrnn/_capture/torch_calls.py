@@ -50,11 +50,13 @@ def _present(result: Any) -> list[tuple[int | None, Tensor]]:
     return [(position, fake) for position, fake in enumerate(result) if fake is not None]
 
 
-def on_weights(batch: Batch, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Traced]:
+def on_weights(
+    batch: Batch, func: Any, args: Any, kwargs: dict[str, Any], result: Any, kind: Kind | None = None
+) -> list[Traced]:
     args, kwargs, nodes = _with_arguments(args, kwargs)
     lowered = []
     for position, fake in _present(result):
-        node = batch.graph.torch_call(TorchCall(func, args, kwargs, position), nodes, fake.shape, fake.dtype)
+        node = batch.graph.torch_call(TorchCall(func, args, kwargs, position), nodes, fake.shape, fake.dtype, kind)
         lowered.append(Traced(batch, node, tuple(fake.shape), None))
     return lowered
 

@@ -69,8 +69,8 @@ def take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequ
 
 
 def _take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
-    given = _tree.unflatten(form.state, [leaf.clone() for leaf in state])
-    result = invoke(cell, form, [leaf.clone() for leaf in inputs], given)
+    given = _tree.unflatten(form.state, _copies(state))
+    result = invoke(cell, form, _copies(inputs), given)
     # No result fits both forms: a state cannot nest like a pair that holds itself.
     if (following := _as_state(result, form, state)) is not None:
         return Stepped(_tree.flatten(result, "the cell's result")[0][:1], _tree.LEAF, following)
@@ -87,6 +87,11 @@ def _take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Seq
         f"the cell must return its next state, or (output, next state), nested and shaped like state = "
         f"{sketch(given)}, but returned {sketch(result)}; check state, or the cell's initial_state"
     )
+
+
+def _copies(leaves: Sequence[Tensor]) -> list[Tensor]:
+    """Contiguous, as in a trace: which random number an element gets depends on its place in memory."""
+    return [leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves]
 
 
 def is_pair(result: Any) -> bool:

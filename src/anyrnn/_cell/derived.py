@@ -2,15 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from anyrnn._cell.replica import replicate
-
-# These set an attribute from the weights alone, and so come to the same at every step.
-_PURE_HOOKS = (WeightNorm, prune.BasePruningMethod)
 
 
 def is_caching() -> bool:
@@ -27,13 +26,24 @@ def uncached() -> Iterator[None]:
         parametrize._cache_enabled += enabled
 
 
+def _pure_hooks(module: nn.Module) -> dict[int, Any]:
+    """These set an attribute from the weights alone, and so come to the same at every step."""
+    pure = (WeightNorm, prune.BasePruningMethod) + (() if module.training else (SpectralNorm,))
+    return {key: hook for key, hook in module._forward_pre_hooks.items() if isinstance(hook, pure)}
+
+
+def left_by_hooks(cell: nn.Module) -> set[int]:
+    """The ids of the weights that such hooks have last set, which no later step will read."""
+    hooks = [(module, hook) for module in cell.modules() for hook in module._forward_pre_hooks.values()]
+    names = [(module, hook.name) for module, hook in hooks if isinstance(hook, (WeightNorm, SpectralNorm))]
+    names += [(module, hook._tensor_name) for module, hook in hooks if isinstance(hook, prune.BasePruningMethod)]
+    return {id(vars(module).get(name)) for module, name in names}
+
+
 def with_weights_derived(cell: nn.Module) -> nn.Module | None:
     """A copy that holds those weights as plain tensors, with their graph. None if the cell has none."""
     modules = list(cell.modules())
-    hooks = [
-        {key: hook for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _PURE_HOOKS)}
-        for module in modules
-    ]
+    hooks = list(map(_pure_hooks, modules))
     cached = [is_caching() and parametrize.is_parametrized(module) for module in modules]
     if not any(hooks) and not any(cached):
         return None

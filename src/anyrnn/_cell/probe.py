@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from anyrnn import _tree
 from anyrnn._cell.call import Form, Operands, Stepped, invoke, is_pair, sketch, take_step
-from anyrnn._cell.samples import Sampler, Slot
+from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
 from anyrnn._cell.sandbox import trial
 from anyrnn._errors import dtype_name, first_line
 from anyrnn._layout import Layout
@@ -32,17 +32,23 @@ class ZeroState(NamedTuple):
 
 def check_fit(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> Stepped:
     """One step, with no effect on the cell. Raises if the arguments do not fit it."""
-    inputs, state = first_tokens(operands, layout)
-    return try_out(cell, lambda replica: first_step(replica, form, inputs, state))
+
+    def attempt(sampler: Sampler) -> Stepped:
+        inputs, state = first_tokens(operands, layout, sampler)
+        return try_out(cell, lambda replica: first_step(replica, form, inputs, state))
+
+    return with_fitting_integers(attempt)
 
 
-def first_tokens(operands: Operands, layout: Layout) -> tuple[list[Tensor], list[Tensor]]:
+def first_tokens(
+    operands: Operands, layout: Layout, sampler: Sampler | None = None
+) -> tuple[list[Tensor], list[Tensor]]:
     """The inputs and state for each row's first step, or made-up ones if no row takes any."""
     if rows := np.flatnonzero(layout.counts()).tolist():
         times, columns = (of[rows] for of in layout.first_steps())
         inputs, state = [leaf[times, columns] for leaf in operands.inputs], [leaf[rows] for leaf in operands.state]
     else:
-        sampler = Sampler()
+        sampler = sampler or Sampler()
         inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
         state = [sampler.rows(Slot.of(leaf), ROWS) for leaf in operands.state]
     return inputs, state
@@ -85,7 +91,10 @@ def _require_not_unpacked(cell: nn.Module, form: Form, inputs: Sequence[Tensor],
 
 def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> ZeroState:
     """The state of a cell that has no `initial_state`, read from what `cell(x, None)` returns."""
-    sampler = Sampler()
+    return with_fitting_integers(lambda sampler: _find_zero_state(cell, form, inputs, sampler))
+
+
+def _find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot], sampler: Sampler) -> ZeroState:
     samples = [sampler.rows(slot, ROWS) for slot in inputs]
     name = type(cell).__name__
     advice = f"give {name} a method initial_state(n) that returns the state of n rows, or pass state= (or set_state)"

@@ -32,6 +32,10 @@ def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
             module = copies[id(value)] = object.__new__(type(value))
             vars(module).update({name: visit(item) for name, item in vars(value).items()})
             vars(module).pop("_compiled_call_impl", None)  # would call the original
+            if isinstance(module, nn.RNNBase):  # or it would take its weights for changed, and write to itself
+                module._flat_weight_refs = [
+                    weight if weight is None else weakref.ref(weight) for weight in module._flat_weights
+                ]
             return module
         if isinstance(value, (dict, list, deque)):
             container = copies[id(value)] = copy.copy(value)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from anyrnn._cell.call import gradients, graph_of
-from anyrnn._cell.derived import is_caching, uncached
+from anyrnn._cell.derived import is_caching, left_by_hooks, uncached
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.sandbox import get_draws, set_draws
 from anyrnn._cell.surroundings import Surroundings, same, without_gradient_hooks
@@ -52,7 +52,8 @@ class Twin:
         originals.update({id(tensor): tensor for tensor in (*watch.tensors.values(), *module.parameters())})
         self._originals = list(originals.values())
         # All that a gradient can reach. What the twin cannot own, such as a global, stands for itself.
-        self.sources = [tensor for tensor in self._originals if tensor.requires_grad]
+        stale = left_by_hooks(module)
+        self.sources = [tensor for tensor in self._originals if tensor.requires_grad and id(tensor) not in stale]
         self._stand_ins = [self._own.get(id(tensor), tensor) for tensor in self.sources]
         fixed = {id(tensor) for tensor in self._originals if tensor.requires_grad or isinstance(tensor, nn.Parameter)}
         self._buffers = [own for key, own in self._own.items() if key not in fixed]

@@ -3,7 +3,6 @@
 A list of nodes becomes one Python function, a line for each, so that a step costs less than the cell's own code.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -46,7 +45,7 @@ class _Writer:
         self._siblings: dict[Any, list[Node]] = {}
         for node in self._nodes:
             if node.op == "torch":
-                self._siblings.setdefault(_call_of(node), []).append(node)
+                self._siblings.setdefault(node.call, []).append(node)
 
     def _args(self, node: Node) -> tuple[Node, ...]:
         return self._shortcuts[node][1] if node in self._shortcuts else node.args
@@ -117,7 +116,7 @@ class _Writer:
         return f"{name}.as_strided({_sizes(node, shape)}, {strides}, {name}_offset + {offset})"
 
     def _call(self, node: Node) -> None:
-        call, siblings = node.params, self._siblings[_call_of(node)]
+        call, siblings = node.params, self._siblings[node.call]
         if node is not siblings[0]:
             return
 
@@ -144,10 +143,6 @@ class _Writer:
 
 def _variable(node: Node) -> str:
     return f"v{node.index}"
-
-
-def _call_of(node: Node) -> Any:
-    return repr(dataclasses.replace(node.params, result=None, outer=1)), node.args
 
 
 def _sizes(node: Node, shape: Sequence[int]) -> str:

@@ -28,7 +28,7 @@ import enum
 import functools
 import math
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +73,11 @@ class Node:
     @property
     def is_broadcast(self) -> bool:
         return self.op == "view" and 0 in self.params.strides
+
+    @functools.cached_property
+    def call(self) -> object:
+        """The same for all results of one of torch's ops."""
+        return (repr(replace(self.params, result=None, outer=1)), self.args) if self.op == "torch" else self
 
     def equals(self, value: float) -> bool:
         return self.op == "const" and bool(self.params == value)
@@ -132,6 +137,15 @@ class Draw(NamedTuple):
     node: Node
     method: str
     args: tuple[float, ...]
+    outer: int = 1  # the product of the sizes that come before the rows in the memory that torch would fill
+
+    def fill(self, target: torch.Tensor) -> torch.Tensor:
+        if self.outer == 1:
+            getattr(target, self.method)(*self.args)
+        else:
+            turned = target.view(len(target), self.outer, -1).transpose(0, 1)
+            turned.copy_(getattr(target.new_empty(turned.shape), self.method)(*self.args))
+        return target
 
 
 @dataclass(frozen=True)

@@ -66,12 +66,15 @@ class Sweep:
             if fuses and later.isdisjoint(args) and any(is_wide(arg) and arg in at_hand for arg in args):
                 at_hand.add(node)
                 later.remove(node)
-        return [node for node in self.after if node not in later]
+        views = {arg for node in self.after if node not in later for arg in node.args if arg.op == "view"}
+        return [node for node in self.after if node not in later or node in views]
 
 
 def choose_tape(step: Step) -> list[Node]:
     """The forward values that backward reads, less those it can cheaply compute from the others."""
-    nodes = [node for node in ancestors(step.outputs + step.next_state) if node.kind is Kind.ROW]
+    # With the results that an op gives only for backward, such as the positions of maxima.
+    calls = {node.call for node in ancestors(step.outputs + step.next_state)}
+    nodes = [node for node in ancestors(step.results()) if node.kind is Kind.ROW and node.call in calls]
     constant = constant_over_time(nodes, step.context)
     forward = set(nodes) - constant - spread_out(nodes, step.context)
     grads = [*step.weight_grads, *step.input_grads, *step.state_grads]
@@ -126,7 +129,8 @@ def partition(ends: Sweep) -> Sweep:
     sweep = replace(ends, weights=[], inputs=dict(ends.inputs), once=[], before=[], loop=[], after=[], finish=[])
     carry, given = sweep.carry, {*sweep.inputs, *sweep.constants, *(sweep.tape if sweep.backward else ())}
     leaving = [node for _, node in carry.values()]
-    feeds_carry = set(ancestors(leaving, given))
+    # Forward runs an op once for all its results. Backward can put off those that the carry does not need.
+    feeds_carry = {node if sweep.backward else node.call for node in ancestors(leaving, given)}
     needs_carry = {node for node, _ in carry.values()}
     results = [*sweep.outputs.values(), *leaving, *sweep.weight_grads.values(), *sweep.row_sums]
     for node in ancestors(results if sweep.backward else results + sweep.tape, given):
@@ -143,7 +147,7 @@ def partition(ends: Sweep) -> Sweep:
             stage = sweep.once
         elif any(arg.kind is Kind.SUMMED for arg in node.args):
             stage = sweep.finish
-        elif node not in feeds_carry:
+        elif (node if sweep.backward else node.call) not in feeds_carry:
             stage = sweep.after
         else:
             stage = sweep.loop if node in needs_carry else sweep.before

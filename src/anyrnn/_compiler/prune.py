@@ -17,6 +17,7 @@ import torch
 
 from anyrnn._compiler.graph import Graph
 from anyrnn._compiler.ir import Kind, Node, Step, ancestors
+from anyrnn._compiler.time import constant_over_time
 from anyrnn._compiler.views import Layout
 
 Sources = frozenset[Node]  # the upstream gradients that a value depends on
@@ -38,7 +39,8 @@ def prune(graph: Graph, step: Step, outputs_used: Sequence[bool], state_used: Se
         present |= {entering for entering, leaving in pairs if leaving and sources[leaving] & present}
     next_state_grads = [grad if grad in present else None for grad in step.next_state_grads]
 
-    rewriter = _Rewriter(graph, sources, {grad for grad in output_grads if grad}, next_state_grads)
+    constant = constant_over_time(list(sources), step.context)
+    rewriter = _Rewriter(graph, sources, {grad for grad in output_grads if grad}, next_state_grads, constant)
     weight_grads, input_grads, state_grads = (
         [rewriter.result(grad) for grad in grads] for grads in (step.weight_grads, step.input_grads, step.state_grads)
     )
@@ -55,9 +57,15 @@ def prune(graph: Graph, step: Step, outputs_used: Sequence[bool], state_used: Se
 
 class _Rewriter:
     def __init__(
-        self, graph: Graph, sources: dict[Node, Sources], always: set[Node], carried: list[Node | None]
+        self,
+        graph: Graph,
+        sources: dict[Node, Sources],
+        always: set[Node],
+        carried: list[Node | None],
+        constant: set[Node],
     ) -> None:
         self._graph, self._always, self._carried = graph, always, carried
+        self._constant = constant
         self._flags: dict[int, Node] = {}
         present = {*always, *carried}
         self._sources = {node: found & present for node, found in sources.items()}
@@ -77,7 +85,8 @@ class _Rewriter:
         sums_rows = node.kind is Kind.SUMMED and any(arg.kind is Kind.ROW for arg in node.args)
         args = []
         for arg in node.args:
-            if sums_rows:  # both factors, because zero times NaN is NaN
+            # Both factors, because zero times NaN is NaN. But the context must stay what it is for all steps.
+            if sums_rows and arg not in self._constant:
                 args.append(self._selected(arg, self._sources[arg] or own))
             elif self._sources[arg] and self._sources[arg] != own:  # here a branch joins others
                 args.append(self._selected(arg, self._sources[arg]))

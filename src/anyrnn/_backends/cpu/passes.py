@@ -147,6 +147,8 @@ class _Loops:
         down = axis is not None and axis < len(shape) - 1
         interleave = COSTLY_INTERLEAVE if self.item.costly or down else INTERLEAVE
         self._lanes = _loop_lanes(shape[-1], self.schedule.lanes, interleave)
+        if down and not self.item.costly and shape[-1] >= interleave * self.schedule.lanes:
+            self._lanes = interleave * self.schedule.lanes  # each sum waits on itself, so a partly used vector is free
         with code.loop(self.given["count"]) as number:
             token = _Token(number, self.given["rows"][number] if "rows" in self.given else number)
             if axis is not None and down:

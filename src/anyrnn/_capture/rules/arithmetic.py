@@ -80,10 +80,10 @@ def div(out: Result, left: Any, right: Any, rounding_mode: str | None = None) ->
 
 @rule("floor_divide")
 def floor_divide(out: Result, left: Any, right: Any) -> Traced:
-    """Through the remainder, as in Python: the plain quotient may round up to a whole number."""
-    multiple = pointwise("sub", left, remainder(out, left, right), dtype=out.dtype)
     if not out.dtype.is_floating_point:
-        return div(out, multiple, right)
+        return div(out, left, right) - pointwise("ne", remainder(out, left, right), fmod(out, left, right))
+    # Through the remainder, as in Python: the plain quotient may round up to a whole number.
+    multiple = pointwise("sub", left, remainder(out, left, right), dtype=out.dtype)
     floored = pointwise("round", div(out, multiple, right))
     by_zero = pointwise("eq", out.full(0), right, dtype=out.dtype)
     return pointwise("where", by_zero, div(out, left, right), floored)

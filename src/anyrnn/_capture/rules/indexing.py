@@ -37,9 +37,10 @@ def _in_range(index: Traced, size: int, wraps: bool = False) -> Traced:
 def _own_row(index: Traced) -> Traced:
     """For `x[torch.arange(len(x)), ...]`."""
     batch, source = index.batch, index.node.base
-    counts = source.op == "torch" and source.params.name == "arange" and source.params.args[-1] == batch.rows
+    spellings = [("arange", (batch.rows,)), ("arange", (0, batch.rows)), ("tensor", (list(range(batch.rows)),))]
+    counts = source.op == "torch" and (source.params.name, tuple(source.params.args)) in spellings
     in_order = index.node is source or index.node.params.is_dense
-    if not (counts and in_order and source.params.args[:-1] in ((), (0,)) and index.node.shape == (batch.rows,)):
+    if not (counts and in_order and index.node.shape == (batch.rows,)):
         raise NotFusable(MIXES_ROWS)
     return batch.full(index.shape, 0, torch.int64)
 

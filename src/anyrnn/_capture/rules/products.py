@@ -8,6 +8,9 @@ from anyrnn._compiler.ir import Kind
 from anyrnn._compiler.kinds import MIXES_ROWS
 from anyrnn._errors import NotFusable
 
+# An axis of this length fills the vectors of any processor.
+_LONG = 32
+
 
 @rule("mm")
 def mm(out: Result, left: Traced, right: Traced) -> Traced:
@@ -55,7 +58,9 @@ def _within_rows(left: Traced, right: Traced) -> Traced:
         size = (batch, m, k, n)[order[-1]]
         turned = [factor.permute(order) for factor in factors]
         strided = [side.node for side in turned if side.shape[-1] > 1 and side.node.op == "view"]
-        return math.inf if size == 1 else sum(node.size for node in strided if node.params.strides[-1] > 1), -size
+        return math.inf if size == 1 else sum(node.size for node in strided if node.params.strides[-1] > 1), -min(
+            size, _LONG
+        )
 
     order = min([(0, 1, 2, 3), (0, 1, 3, 2), (0, 3, 2, 1)], key=strided_work)
     product = (factors[0].permute(order) * factors[1].permute(order)).reduce("sum", [order.index(2)])

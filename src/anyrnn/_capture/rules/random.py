@@ -9,18 +9,18 @@ from anyrnn._capture.rules.reductions import first_position
 from anyrnn._capture.rules.table import Result, Rule
 from anyrnn._capture.traced import Traced, checked, pointwise
 from anyrnn._compiler.ir import Check, Draw
+from anyrnn._compiler.views import dense_strides
 from anyrnn._errors import NotFusable
 
 
 def _noise(like: Result, method: str, *args: float, dtype: torch.dtype | None = None) -> Traced:
     batch = like.batch
-    shape, axis = batch.split(like.shape)
-    if math.prod(shape[: axis or 0]) > 1:
-        raise NotFusable("draws random numbers for a tensor that is not row first")
+    order = sorted(range(len(like.shape)), key=lambda dim: -like.strides[dim])
+    shape, axis = batch.split([like.shape[dim] for dim in order])
     role = "weights" if axis is None else "inputs"
     node = batch.graph.input(role, batch.counts[role] + len(batch.noise), shape, dtype or like.dtype)
-    batch.noise.append(Draw(node, method, args))
-    return Traced(batch, node, shape, axis)
+    batch.noise.append(Draw(node, method, args, math.prod(shape[: axis or 0])))
+    return Traced(batch, node, shape, axis).permute([order.index(dim) for dim in range(len(order))])
 
 
 def _fills(method: str) -> Rule:
@@ -66,7 +66,9 @@ def multinomial(out: Result, p: Traced, count: int, *_: Any) -> Any:
     valid = pointwise("bitwise_and", pointwise("ge", p, 0), pointwise("lt", p, math.inf))
     valid = pointwise("bitwise_and", valid, pointwise("gt", p.reduce("sum", [-1]), 0))
     p = _require(valid, p, "probabilities are negative, not finite or all 0")
-    race = p / _noise(out._replace(shape=p.full_shape, dtype=p.dtype), "exponential_")
+    race = p / _noise(
+        out._replace(shape=p.full_shape, dtype=p.dtype, strides=dense_strides(p.full_shape)), "exponential_"
+    )
     return first_position("amax")(out, race, -1)
 
 

@@ -27,6 +27,7 @@ class Result(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     overload: str
+    strides: Shape
 
     def full(self, value: float) -> Traced:
         return self.batch.full(self.shape, value, self.dtype)
