@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -21,6 +21,9 @@ bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[bench]"
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/speed.py --odd --skip "compiled cell"
+	$(BIN)/python benchmarks/families.py
+	$(BIN)/python benchmarks/zoo.py
+	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/costs.py
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png

@@ -12,7 +12,7 @@ import torch
 from cells import Elman, Nested, Sliced, sequence
 from oracle import assert_close, compare, each, random_flags, tensors
 from torch import nn, sigmoid, tanh
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 
 import anyrnn
 from anyrnn import cells
@@ -360,3 +360,34 @@ def test_a_wrapper_can_be_frozen(wrapper):
     wrapped, x = wrapper(cells.LayerNormGRUCell(5, 7), 0.3), torch.randn(6, 3, 5)
     rnn = anyrnn.Stateful(anyrnn.freeze(wrapped), backend="fused")
     assert_close(torch.stack([rnn.step(x_t) for x_t in x]), by_hand(wrapped.eval(), x))
+
+
+def test_a_pruned_weight_is_dropped_inside_cached():
+    cell, x = DropConnect(prune.l1_unstructured(nn.GRUCell(3, 5), "weight_hh", 0.2), 0.9), torch.randn(6, 4, 3)
+    with parametrize.cached():
+        expected = anyrnn.scan(cell, x, backend="reference")[0]
+        with pytest.warns(UserWarning, match="reference loop"):
+            assert_close(anyrnn.scan(cell, x)[0], expected)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_factors_of_weight_norm_are_not_dropped_by_default():
+    with pytest.raises(ValueError, match="has no weight_hh"):
+        DropConnect(nn.utils.weight_norm(nn.GRUCell(3, 5), "weight_hh"), 0.5)
+
+
+def test_zoneout_keeps_the_order_of_a_result():
+    class Turning(nn.Module):
+        def forward(self, x, state):
+            return {"h": state["h"] + x, "c": state["c"] - x}
+
+    state = {"c": torch.zeros(2, 1), "h": torch.zeros(2, 1)}
+    assert anyrnn.scan(Zoneout(Turning(), 0), torch.ones(3, 2, 1), state)[0][:, 0, 0].tolist() == [1, 2, 3]
+
+
+def test_a_wrapper_follows_its_attributes():
+    wrapper = Zoneout(Elman(), 0.1)
+    wrapper.cell = Elman(3, 7)
+    assert wrapper.initial_state(2).shape == (2, 7)
+    with pytest.raises(ValueError, match="probability"):
+        wrapper.p = 5

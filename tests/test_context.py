@@ -132,6 +132,16 @@ def test_integers_in_the_context():
         assert_close(ours, theirs)
 
 
+def test_two_contexts_with_one_gradient_get_memory_of_their_own():
+    class Adding(nn.Module):
+        def forward(self, x, h, context):
+            return h * x + (context[0] + context[1]).squeeze(1)
+
+    context = [torch.randn(ROWS, 1, 3, requires_grad=True) for _ in range(2)]
+    anyrnn.scan(Adding(), torch.randn(4, ROWS, 3), torch.zeros(ROWS, 3), context=context)[0].sum().backward()
+    assert context[0].grad.data_ptr() != context[1].grad.data_ptr()
+
+
 def test_check_and_stateful_take_context():
     cell, x, context = Decoder(scaled), torch.randn(6, ROWS, 3), source()
     assert "the gradient of context[0]" in anyrnn.check(

@@ -221,6 +221,15 @@ def test_hoisted_work_under_a_budget_and_on_events():
         assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("memory", [None, "100kB"])
+def test_an_output_that_the_decoder_also_reads_may_be_changed_in_place(memory):
+    cell, x, grads = Around(lambda m, x: x, lambda m, x, h: (h, h.logcumsumexp(1))), torch.rand(60, 5, 12), []
+    for options in ({"backend": "fused", "memory": memory}, {"backend": "reference"}):
+        h, decoded = anyrnn.scan(cell, x, **options)[0]
+        grads.append(torch.autograd.grad((h.mul_(3) + decoded.square()).sum(), cell.gru.weight_hh)[0])
+    assert_close(*grads)
+
+
 def test_a_loss_on_the_last_state_alone_skips_the_decoder():
     cell, x = Around(*OUTSIDE_THE_LOOP["both ends"]), torch.rand(7, 5, 12, requires_grad=True)
     grads = [

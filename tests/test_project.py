@@ -17,7 +17,7 @@ PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = """
     _errors _tree _layout _flags _cell _reference _compiler _capture _backends _autograd _memory _subject _frozen
-    _packed _arguments _dispatch _scan _inspect _state _fold _lanes _nn cells data nn _demo __main__ __init__
+    _packed _arguments _dispatch _scan _inspect _state _fold _lanes cells _nn data nn _demo __main__ __init__
 """.split()  # noqa: SIM905
 
 
@@ -68,7 +68,8 @@ def test_docstring_examples(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("scan", "state", "lanes", "memory", "fold", "layers"))]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("scan", "fusion", "state", "lanes", "memory", "fold", "layers"))],
 )
 def test_examples_in_the_docs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

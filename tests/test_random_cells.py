@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import compare, random_flags
+from oracle import assert_close, compare, gradients, random_flags, scan, tensors
 from torch import nn
 
 # Each takes two `[rows, width]` values, the context `[rows, length, width]` and a weight, and gives another value.
@@ -65,7 +65,7 @@ class RandomCell(nn.Module):
         return tuple(results[self.leaves :]), [value.tanh() / 2 for value in results[: self.leaves]]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CELLS", "12"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CELLS", "24"))))
 def test_every_backend_agrees_with_the_float64_loop(seed):
     choose = random.Random(seed)
     width, length = choose.choice([3, 7, 16, 19, 33]), choose.choice([1, 2, 9, 17])
@@ -76,3 +76,12 @@ def test_every_backend_agrees_with_the_float64_loop(seed):
     kernels = "fused" if all(op in OPS for op, *_ in cell.program) else "auto"
     for backend in (kernels, "staged", "reference"):
         compare(cell, x, context=context, backend=backend, floor=0.1, tolerance=3e-5, **options)
+
+    # A loss on one result alone has a backward of its own.
+    options.pop("batch_first")
+    chosen, sources, found = choose.randrange(len(cell.results)), [x, context, *cell.parameters()], []
+    for backend in ("reference", kernels, "staged"):
+        results = tensors(scan(cell, x.requires_grad_(), context=context.requires_grad_(), backend=backend, **options))
+        found.append(gradients([results[chosen]], [results[chosen].detach().cos()], sources))
+        for ours, theirs in zip(found[-1], found[0]):
+            assert_close(ours, theirs, floor=0.1, tolerance=3e-5)

@@ -116,3 +116,22 @@ def test_bad_argument(run, error, message):
 def test_in_a_compiled_model():
     rnn, x = Recurrent([Elman(3, 3), Elman(3, 3)]), torch.randn(9, 5, 3)
     assert torch.equal(torch.compile(rnn, backend="eager")(x, lengths=LENGTHS)[0], rnn(x, lengths=LENGTHS)[0])
+
+
+def test_nested_dicts_are_joined_by_key():
+    class Labelled(nn.Module):
+        def __init__(self, order):
+            super().__init__()
+            self.order = order
+
+        def forward(self, x, h):
+            return (h, {key: x * {"a": 1, "b": 2}[key] for key in self.order}), h
+
+    rnn, state = Recurrent(Labelled("ab"), reverse_cells=Labelled("ba")), [torch.zeros(2, 1)] * 2
+    (_, y), _ = rnn(torch.ones(3, 2, 1), state, backend="reference")
+    assert (y["a"][0, 0].tolist(), y["b"][0, 0].tolist()) == ([1, 1], [2, 2])
+
+
+def test_context_goes_through_a_wrapper_only_if_its_cell_takes_it():
+    with pytest.raises(TypeError, match="no cell takes it"):
+        Recurrent(anyrnn.cells.Zoneout(nn.GRUCell(3, 5), 0.1))(torch.randn(4, 2, 3), context=torch.randn(2, 3))

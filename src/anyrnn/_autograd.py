@@ -91,7 +91,7 @@ class _Scan(torch.autograd.Function):
         input_grads = new_input_grads(capture, sweep, call.layout)
         upstream_grads = Upstream(grads[:count], with_flags(grads[count:], sweep))
         found = call.runner.backward(sweep, call.layout, tape, by_position, operands, upstream_grads, input_grads)
-        return None, *_in_order(found, input_grads | found.constants, capture.weights_read, operands, tensors, needed)
+        return None, *_in_order(found, input_grads, capture.weights_read, operands, tensors, needed)
 
 
 def new_input_grads(capture: Capture, sweep: Sweep, layout: Layout) -> dict[int, Tensor]:
@@ -115,17 +115,19 @@ def _in_order(
     tensors: list[Tensor],
     needed: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    # Autograd may adopt a tensor as a weight's `.grad`, so two weights must not get the same memory.
-    grads: list[Tensor | None] = []
+    # Autograd may adopt a tensor as a weight's `.grad`, so two must not get the same memory. Context is alike.
     storages = set()
-    for position in weights_read:
-        grad = found.weights.get(position)
+
+    def own(grad: Tensor | None) -> Tensor | None:
         if grad is not None:
             storage = grad.untyped_storage().data_ptr()
             grad = grad.clone() if storage in storages or not grad.is_contiguous() else grad
             storages.add(storage)
-        grads.append(grad)
-    grads += [input_grads.get(position) for position in range(len(operands.inputs))]
+        return grad
+
+    grads = [own(found.weights.get(position)) for position in weights_read]
+    grads += [input_grads.get(position) for position in range(len(operands.sequences))]
+    grads += [own(found.constants.get(position)) for position in range(len(operands.sequences), len(operands.inputs))]
     grads += [found.state.get(position) for position in range(len(operands.state))]
     grads += [found.initial.get(position) for position in range(len(operands.initial))]
     return [

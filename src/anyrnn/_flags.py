@@ -71,6 +71,8 @@ def _as_bools(array: NDArray[Any], name: str, transposed: bool) -> Flags:
 
 
 def to_array(value: Any, name: str) -> NDArray[Any]:
+    if isinstance(value, torch.Tensor) and type(value) is not torch.Tensor and torch.compiler.is_exporting():
+        raise TypeError(f"{name} must have values, which a tensor under torch.export has not; export without it")
     try:
         if not isinstance(value, torch.Tensor):
             return np.asarray(value)

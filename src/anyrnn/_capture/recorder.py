@@ -1,5 +1,6 @@
 """A torch mode that lowers each op to the IR as the cell runs on fake tensors."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -111,61 +112,48 @@ class Recorder(FakeTensorMode):
     def _lower(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name in ("lift_fresh", "lift_fresh_copy"):
             return self._literal(func, args[0])
-        if torch.Tag.data_dependent_output in func.tags:
-            raise NotFusable("makes the step depend on the data")
-        if torch.Tag.dynamic_output_shape in func.tags and name not in RULES and not _is_shorthand(func):
-            raise NotFusable("gives a result whose size depends on the data")
-        # A value here has only its flat order, which is that of its memory only if it is contiguous.
-        in_order = name == "as_strided" and args[0].is_contiguous() and not args[0].storage_offset()
-        if func._schema.is_mutable or ("as_strided" in name and not in_order):
-            raise NotFusable("has no kernel")
+        _require_pure_and_static(func, name, args)
         # Rules are written for the overloads that reach a device, and not for the shorthands of those.
         if _is_shorthand(func):
             return self._decompose(func, args, kwargs)
         traced: tuple[Any, Any] = tree_map_only(Tensor, self.lookup, (args, kwargs))
         kinds = [leaf.node.kind for leaf in tree_leaves(traced) if isinstance(leaf, Traced)]
-        if name == "index" and any(index is not None and index.dtype is torch.bool for index in args[1]):
-            raise NotFusable("gives a result whose size depends on the data")
         result = self.fake(func, *args, **kwargs)
-        fakes = [result] if isinstance(result, Tensor) else result
-        if not isinstance(fakes, (tuple, list)) or not all(isinstance(fake, Tensor | None) for fake in fakes):
-            raise NotFusable("has no kernel")
-        if not (fakes := [fake for fake in fakes if fake is not None]):
-            raise NotFusable("has no kernel")
+        fakes = _tensors_of(result)
         if kinds and name == "_to_copy" and fakes[0].device != args[0].device:
             raise NotFusable("moves a tensor to another device")
-
         out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname, _strides(fakes[0]))
+        if draws(func, args, kwargs):
+            return self._bound(result, self._draw(name, out, *traced))
+
         is_complex = any(leaf.is_complex() for leaf in tree_leaves((args, fakes)) if isinstance(leaf, Tensor))
         known = func.namespace in ("aten", "prims") and not (is_complex and name not in _FOR_COMPLEX)
+        if torch_calls.is_on_weights(name, kinds) and not (known and name in STRUCTURAL):
+            return self._bound(result, torch_calls.on_weights(self.batch, func, *traced, result))
         try:
-            if draws(func, args, kwargs):
-                lowered = self._draw(name, out, *traced)
-            elif torch_calls.is_on_weights(name, kinds) and not (known and name in STRUCTURAL):
-                lowered = torch_calls.on_weights(self.batch, func, *traced, result)
-            elif known and name in RULES:
-                lowered = RULES[name](out, *traced[0], **traced[1])
-            elif known and not any(part in name for part in _SPATIAL):
-                whole = self._in_encoder(name, traced) and self._on_rows_if_possible(func, traced, result)
-                if not whole:
-                    return self._decompose(func, args, kwargs)
-                lowered = whole
-            else:
+            if known and name in RULES:
+                return self._bound(result, RULES[name](out, *traced[0], **traced[1]))
+            if not known or any(part in name for part in _SPATIAL):
                 raise NoKernel
+            if self._in_encoder(name, traced):
+                with contextlib.suppress(NotFusable):
+                    return self._on_rows(func, traced, result)
+            return self._decompose(func, args, kwargs)
         except NotFusable as why:
             if Kind.SUMMED in kinds and Kind.ROW not in kinds and self._in_torchs_backward and name not in _ADDS:
                 return self._bound(result, torch_calls.on_weights(self.batch, func, *traced, result, Kind.SUMMED))
             # A rule knows its op. A decomposition may only look as if it mixed the rows.
-            final = name in RULES and known and not isinstance(why, NoKernel)
-            if final or Kind.ROW not in kinds or draws(func, args, kwargs) or self._inside:
+            final = known and name in RULES and not isinstance(why, NoKernel)
+            if final or Kind.ROW not in kinds or self._inside:
                 raise
-            lowered = torch_calls.on_rows(self.batch, func, *traced, result, self._in_backward)
-            self._has_torch_on_rows = True
-        return self._bound(result, lowered)
+            return self._on_rows(func, traced, result)
+
+    def _on_rows(self, func: Any, traced: tuple[Any, Any], result: Any) -> Any:
+        self._has_torch_on_rows = True
+        return self._bound(result, torch_calls.on_rows(self.batch, func, *traced, result, self._in_backward))
 
     def _bound(self, result: Any, lowered: Any) -> Any:
-        fakes = [result] if isinstance(result, Tensor) else [fake for fake in result if fake is not None]
-        for fake, value in zip(fakes, [lowered] if isinstance(lowered, Traced) else lowered, strict=True):
+        for fake, value in zip(_tensors_of(result), [lowered] if isinstance(lowered, Traced) else lowered, strict=True):
             self.bind(fake, value)
         return result
 
@@ -177,12 +165,6 @@ class Recorder(FakeTensorMode):
         found = [node for node in ancestors(operands) if node.kind is Kind.ROW]
         state_free = all(node.params[0] == "inputs" for node in found if node.op == "input")
         return state_free and any(node.op == "torch" for node in found)
-
-    def _on_rows_if_possible(self, func: Any, traced: tuple[Any, Any], result: Any) -> list[Traced]:
-        try:
-            return torch_calls.on_rows(self.batch, func, *traced, result, self._in_backward)
-        except NotFusable:
-            return []
 
     def _draw(self, name: str, out: Result, args: Any, kwargs: dict[str, Any]) -> Any:
         if name not in RANDOM or self._in_backward:
@@ -219,6 +201,25 @@ class Recorder(FakeTensorMode):
         options = {"dtype": real.dtype, "device": real.device}
         self.bind(fake, torch_calls.on_weights(self.batch, torch.tensor, (values,), options, fake)[0])
         return fake
+
+
+def _require_pure_and_static(func: Any, name: str, args: Sequence[Any]) -> None:
+    if torch.Tag.data_dependent_output in func.tags:
+        raise NotFusable("makes the step depend on the data")
+    masks = name == "index" and any(index is not None and index.dtype is torch.bool for index in args[1])
+    if masks or (torch.Tag.dynamic_output_shape in func.tags and name not in RULES and not _is_shorthand(func)):
+        raise NotFusable("gives a result whose size depends on the data")
+    # A value here has only its flat order, which is that of its memory only if it is contiguous.
+    in_order = name == "as_strided" and args[0].is_contiguous() and not args[0].storage_offset()
+    if func._schema.is_mutable or ("as_strided" in name and not in_order):
+        raise NotFusable("has no kernel")
+
+
+def _tensors_of(result: Any) -> list[Tensor]:
+    fakes = [fake for fake in (result if isinstance(result, (tuple, list)) else [result]) if fake is not None]
+    if not fakes or not all(isinstance(fake, Tensor) for fake in fakes):
+        raise NotFusable("has no kernel")
+    return fakes
 
 
 def _strides(fake: Tensor) -> tuple[int, ...]:

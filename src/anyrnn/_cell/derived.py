@@ -32,16 +32,26 @@ def _pure_hooks(module: nn.Module) -> dict[int, Any]:
     return {key: hook for key, hook in module._forward_pre_hooks.items() if isinstance(hook, pure)}
 
 
+def _derives(hook: Any) -> tuple[str, list[str]] | None:
+    """The attribute that one of torch's hooks sets, and the parameters that it reads for that."""
+    if isinstance(hook, prune.BasePruningMethod):
+        return hook._tensor_name, [f"{hook._tensor_name}_orig"]
+    if isinstance(hook, (WeightNorm, SpectralNorm)):
+        return hook.name, [f"{hook.name}_{suffix}" for suffix in ("g", "v", "orig")]
+    return None
+
+
 def left_by_hooks(cell: nn.Module) -> set[int]:
     """The ids of the weights that such hooks have last set, which no later step will read."""
-    hooks = [(module, hook) for module in cell.modules() for hook in module._forward_pre_hooks.values()]
-    names = [(module, hook.name) for module, hook in hooks if isinstance(hook, (WeightNorm, SpectralNorm))]
-    names += [(module, hook._tensor_name) for module, hook in hooks if isinstance(hook, prune.BasePruningMethod)]
-    return {id(vars(module).get(name)) for module, name in names}
+    hooks = [(module, _derives(hook)) for module in cell.modules() for hook in module._forward_pre_hooks.values()]
+    return {id(vars(module).get(derives[0])) for module, derives in hooks if derives}
 
 
 def with_weights_derived(cell: nn.Module) -> nn.Module | None:
-    """A copy that holds those weights as plain tensors, with their graph. None if the cell has none."""
+    """A copy that holds those weights as plain tensors, with their graph. None if the cell has none.
+
+    It lacks what they are derived from, so that a step that would swap those fails, and is left to the loop.
+    """
     modules = list(cell.modules())
     hooks = list(map(_pure_hooks, modules))
     cached = [is_caching() and parametrize.is_parametrized(module) for module in modules]
@@ -53,9 +63,12 @@ def with_weights_derived(cell: nn.Module) -> nn.Module | None:
     replica = replicate(cell, lambda tensor: tensor)
     for module, copy, own, is_cached in zip(modules, list(replica.modules()), hooks, cached):
         for key in own:
-            del copy._forward_pre_hooks[key]
+            name, sources = _derives(copy._forward_pre_hooks.pop(key)) or ("", [])
+            copy._parameters[name] = vars(copy).pop(name)
+            for source in sources:
+                copy._parameters.pop(source, None)
         if is_cached:
-            names = list(module.get_submodule("parametrizations")._modules)
+            names = list(copy._modules.pop("parametrizations")._modules)  # type: ignore[union-attr]
             copy.__class__ = parametrize.type_before_parametrizations(module)
             copy._parameters.update({name: getattr(module, name) for name in names})
     return replica

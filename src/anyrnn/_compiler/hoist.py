@@ -100,9 +100,10 @@ class Hoister:
         return Hoisted(*parts, timed.inputs, outputs, context_grads, weight_grads, self._outer_tape)
 
     def _add(self, outputs: dict[int, Node], sweep: Sweep, more: Iterable[Node]) -> None:
+        """Even one that is there already: the caller may write to its own results, and these may be kept."""
         first = len(self._step.inputs if sweep.backward else self._step.outputs)
         first = max(first, max(outputs, default=0) + 1)
-        outputs.update(enumerate([node for node in dict.fromkeys(more) if node not in outputs.values()], first))
+        outputs.update(enumerate(dict.fromkeys(more), first))
 
     def _split(self, timed: Sweep) -> tuple[Stage, Sweep, Stage, dict[int, Node]]:
         early, later = self._ahead(timed), set(self._behind(timed))

@@ -133,9 +133,10 @@ def _as_one_node(layer: nn.RNNBase, input: Any, hx: Any, **flags: Any) -> Any:
 
 
 def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> tuple[Any, Any]:
-    weights, batch = _weights(layer), read_batch(layer, input, hx)
+    packs = mask is None and starts is None and prefers_packing(input)
+    weights, batch = [] if packs else _weights(layer), read_batch(layer, input, hx)
     flags = batch.time_first(lengths=lengths, mask=mask, starts=starts)
-    if mask is None and starts is None and prefers_packing(batch.x):
+    if packs:
         results = run_packed(layer, super(_Layer, layer).forward, batch.x, batch.state, flags["lengths"])
     else:
         results = scan_directions(layer, weights, batch.x, batch.state, "auto", **flags)

@@ -14,7 +14,7 @@ from anyrnn._packed import is_unpadded
 
 def prefers_packing(x: Any) -> bool:
     """Also under a tracer, which would take the lengths of a scan for constants."""
-    if is_unpadded(x) or x.is_meta or not x.numel() or in_transform() or in_forward_mode():
+    if not isinstance(x, Tensor) or is_unpadded(x) or x.is_meta or not x.numel() or in_transform() or in_forward_mode():
         return False
     traced: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return not x.is_cpu or x.itemsize < 4 or torch.is_autocast_enabled("cpu") or traced

@@ -12,6 +12,7 @@ from anyrnn._dispatch import run
 from anyrnn._nn.stack import run_stack, uncompiled_call
 from anyrnn._scan import as_given
 from anyrnn._subject import Sealed, read_cell
+from anyrnn.cells import DropConnect, Zoneout
 
 
 class Recurrent(nn.Module):
@@ -128,8 +129,10 @@ def _inner(cell: nn.Module) -> nn.Module:
 
 
 def _takes_context(cell: nn.Module) -> bool:
+    while isinstance(cell := _inner(cell), (Zoneout, DropConnect)):
+        cell = cell.cell
     try:
-        inspect.signature(_inner(cell).forward).bind_partial(context=None)
+        inspect.signature(cell.forward).bind_partial(context=None)
     except TypeError:
         return False
     except ValueError:  # it has no signature, so the call itself must tell

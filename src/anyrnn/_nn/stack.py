@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anyrnn._errors import describe
-from anyrnn._packed import data_of, map_members, members, with_data
+from anyrnn._packed import data_of, is_unpadded, map_members, members, with_data
 
 # Takes a position, counted as in torch's `h_n`, the input, and whether it is the second direction.
 ScanAt = Callable[[int, Any, bool], tuple[Any, Any]]
@@ -40,9 +40,7 @@ def _dropped(member: Any, rate: float) -> Any:
 def _joined(forth: Any, back: Any) -> Any:
     if map_members(lambda _: 0, forth) != map_members(lambda _: 0, back):
         raise ValueError("a cell and its reverse cell must nest their outputs alike, so that they can be joined")
-    if isinstance(forth, dict):
-        back = {key: back[key] for key in forth}
-    partners = iter(members(back))
+    partners = iter(members(_ordered_like(forth, back)))
 
     def join(member: Any) -> Any:
         left, right = data_of(member), data_of(next(partners))
@@ -55,6 +53,14 @@ def _joined(forth: Any, back: Any) -> Any:
         return with_data(member, torch.cat([left, right], -1))
 
     return map_members(join, forth)
+
+
+def _ordered_like(model: Any, tree: Any) -> Any:
+    if isinstance(model, dict):
+        return [_ordered_like(item, tree[key]) for key, item in model.items()]
+    if isinstance(model, (tuple, list)) and not is_unpadded(model):
+        return list(map(_ordered_like, model, tree))
+    return tree
 
 
 def uncompiled_call(function: _Function) -> _Function:

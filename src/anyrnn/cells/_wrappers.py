@@ -55,6 +55,14 @@ class _Wrapper(nn.Module):
                 f"wrap a cell for each layer, such as nn.LSTMCell, in {type(self).__name__}"
             )
         self.cell, self.training = cell, cell.training
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "cell":
+            self._adopt(value)
+
+    def _adopt(self, cell: nn.Module) -> None:
+        vars(self).pop("initial_state", None)
         # scan asks whether these exist, so the wrapper has only those that the cell has.
         if callable(start := getattr(cell, "initial_state", None)):
             vars(self)["initial_state"] = start
@@ -78,7 +86,15 @@ class Zoneout(_Wrapper):
 
     def __init__(self, cell: nn.Module, p: float) -> None:
         super().__init__(cell)
-        self.p = _read_probability(p)
+        self.p = p
+
+    @property
+    def p(self) -> float:
+        return self._p
+
+    @p.setter
+    def p(self, p: float) -> None:
+        self._p = _read_probability(p)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
@@ -89,19 +105,19 @@ class Zoneout(_Wrapper):
             state = importlib.import_module("anyrnn.cells._zeros").zero_state(self.cell, x, context.get("context"))
         result = self.cell(x, _each(torch.clone, state), **context)  # the cell may write to its state
         if _alike(state, result):
-            return _each(self._mix, state, result)
+            return _each(self._mix, result, state)
         if not (is_pair(result) and _alike(state, result[1])):
             raise ValueError(
                 f"the cell must return its next state, or (output, next state), nested and shaped like state = "
                 f"{sketch(state)}, but returned {sketch(result)}"
             )
         output, following = result
-        zoned = _each(self._mix, state, following)
+        zoned = _each(self._mix, following, state)
         swaps: dict[int, Tensor] = {}
         _each(lambda new, mixed: swaps.setdefault(id(new), mixed), following, zoned)
         return _each(lambda leaf: swaps.get(id(leaf), leaf), output), zoned
 
-    def _mix(self, old: Tensor, new: Tensor) -> Tensor:
+    def _mix(self, new: Tensor, old: Tensor) -> Tensor:
         if not new.is_floating_point() or self.p == 0:
             return new
         if self.training:
@@ -150,7 +166,9 @@ class DropConnect(_Wrapper):
         super().__init__(cell)
         p, known = _read_probability(p), dict(cell.named_parameters())
         if weights is None:
-            weights = [name for name in known if name.rpartition(".")[2].startswith("weight_hh")]
+            # A direction and a length, as weight_norm keeps them, are not the elements of a weight.
+            recurrent = [name for name in known if name.rpartition(".")[2].startswith("weight_hh")]
+            weights = [name for name in recurrent if not name.endswith(("_g", "_v"))]
         if not isinstance(weights, Sequence) or not all(isinstance(name, str) for name in weights):
             raise TypeError(f"weights must be a parameter's name or a list of names, but is a {type(weights).__name__}")
         self._names = (weights,) if isinstance(weights, str) else tuple(dict.fromkeys(weights))
