@@ -18,8 +18,8 @@ from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
 from anyrnn._layout import Layout
 
-# Of the widest value in a block of tokens.
-BLOCK_ELEMENTS = 1 << 20
+# Of the widest value in a block of tokens. Larger blocks would take fresh pages for each result.
+BLOCK_ELEMENTS = 1 << 19
 # Of the index of a token.
 INDEX_BYTES = 32
 
