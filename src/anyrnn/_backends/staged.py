@@ -22,30 +22,36 @@ from anyrnn._layout import Layout
 
 # Bounds the memory of a block's temporaries.
 BLOCK_ELEMENTS = 1 << 22
-# On the CPU, if one of torch's ops in the loop gives so many elements, joining steps costs more than it saves.
-HEAVY_ELEMENTS = 1 << 16
+# With kernels, little is left to do on blocks, and small ones need no fresh pages.
+KERNEL_BLOCK_ELEMENTS = 1 << 18
+# On the CPU, if one of torch's ops in the loop gives so many elements, hoisting costs more than it saves.
+HEAVY_ELEMENTS = 1 << 15
 # For each token while it is being packed, and for each tensor beside its elements.
 PACKING_BYTES, TENSOR_BYTES = 128, 256
 
 
 class _Stages:
     def __init__(self, sweep: Sweep, device: torch.device, stepwise: bool, kernels: bool) -> None:
-        """`stepwise`: each block is one step, so all can run as one stage."""
+        """`stepwise`: all runs in the loop, so that an op runs once for all its results."""
         sweep = sweep.hoisting_only_products() if kernels else sweep
-        results = [*sweep.outputs.values(), *sweep.tape, *sweep.row_sums, *sweep.sums]
+        results = [*sweep.outputs.values(), *sweep.row_sums, *sweep.sums]
         self.sweep = sweep = _in_loop(sweep, sweep.before + sweep.after if stepwise else _reading_constants(sweep))
         leaving = [node for _, node in sweep.carry.values()]
         inner = {*sweep.loop, *(entering for entering, _ in sweep.carry.values())}
+        # With kernels, backward reads most of the tape in its loop, so that part is kept step by step.
+        self.tape_in_steps = [node for node in sweep.tape if kernels and node in inner]
+        self.tape_in_blocks = [node for node in sweep.tape if node not in self.tape_in_steps]
+        results += [] if sweep.backward else self.tape_in_blocks
         read_in_loop = dict.fromkeys([arg for node in sweep.loop for arg in node.args] + leaving)
         read_later = dict.fromkeys([arg for node in sweep.after for arg in node.args] + results)
         self._into_loop = [node for node in read_in_loop if node.kind is Kind.ROW and node not in inner]
         self._out_of_loop = [node for node in read_later if node in inner]
-        read_outside = {*read_later, *(arg for node in sweep.before for arg in node.args)}
-        self._gathered = [node for node in sweep.constants if node in read_outside]
+        self._read_outside = {*read_later, *(arg for node in sweep.before for arg in node.args)}
+        self._gathered = [node for node in sweep.constants if node in self._read_outside]
         self.once, self.before, self.after, self.finish = (
             Evaluator(nodes, device) for nodes in (sweep.once, sweep.before, sweep.after, sweep.finish)
         )
-        needed = leaving + self._out_of_loop
+        needed = leaving + self._out_of_loop + self.tape_in_steps
         self.loop = with_stretches(sweep.loop, needed) if kernels else Evaluator(sweep.loop, device, needed)
 
     def shared(self, weights: dict[int, Tensor], constants: list[Tensor], order: Tensor) -> Values:
@@ -53,17 +59,25 @@ class _Stages:
         values = self.once({node: weights[node.params[1]].reshape(node.shape) for node in self.sweep.weights})
         return values | {node: _rows(leaf[order], node) for node, leaf in zip(self.sweep.constants, constants)}
 
-    def steps(self, shared: Values, block: Block, values: Values) -> Iterator[tuple[Values, int, Boundary]]:
+    def steps(
+        self, shared: Values, block: Block, values: Values, taped: dict[Node, list[Tensor]]
+    ) -> Iterator[tuple[Values, int, Boundary]]:
         """Runs a block's stages on `values`, yielding at each step for the caller to run the loop stage."""
         values.update({node: shared[node][block.places] for node in self._gathered})
+        for node, parts in taped.items():
+            if node in self._read_outside or not parts[1:]:
+                values[node] = torch.cat(parts) if parts[1:] else parts[0]
         self.before(values, block.tokens.size)
         if len(block.sizes) == 1 and not self.sweep.constants:
             yield values, block.sizes[0], block.boundaries[0]
             self.after(values, block.sizes[0])
             return
-        pieces = {
-            node: [shared[node][:size] for size in block.sizes] if node in shared else values[node].split(block.sizes)
+        pieces = taped | {
+            node: [shared[node][:size] for size in block.sizes]
+            if node in shared
+            else [*values[node].split(block.sizes)]
             for node in self._into_loop
+            if node not in taped
         }
         kept: dict[Node, list[Tensor]] = {node: [] for node in self._out_of_loop}
         order = slice(None, None, -1 if self.sweep.backward else 1)
@@ -71,7 +85,7 @@ class _Stages:
             step = {**shared, **{node: parts[k] for node, parts in pieces.items()}}
             yield step, block.sizes[k], block.boundaries[k]
             for node, parts in kept.items():
-                parts.append(step[node])
+                parts.append(parts.pop() + step[node] if parts and node.kind is Kind.SUMMED else step[node])
         values.update({node: torch.cat(parts[order]) if parts[1:] else parts[0] for node, parts in kept.items()})
         self.after(values, block.tokens.size)
 
@@ -120,7 +134,8 @@ class StagedRunner:
         )
         self._stages: dict[tuple[Sweep, bool], _Stages] = {}
         self._nodes = {*forward.row_values(), *backward.row_values()}
-        self._block_tokens = max(BLOCK_ELEMENTS // max(node.size for node in forward.row_values()), 1)
+        elements = KERNEL_BLOCK_ELEMENTS if self._kernels else BLOCK_ELEMENTS
+        self._block_tokens = max(elements // max(node.size for node in forward.row_values()), 1)
         self._heaviest = max((node.size for node in forward.loop if node.op == "torch"), default=0)
 
     def tape_costs(self) -> tuple[int, int]:
@@ -144,7 +159,7 @@ class StagedRunner:
     ) -> list[Tensor]:
         sweep = self._forward
         stages = self._stages_of(sweep, layout)
-        packing = Packing(layout, 1 if self._is_stepwise(layout) else self._block_tokens, self._device)
+        packing = Packing(layout, self._block_tokens, self._device)
         shared = stages.shared(weights, operands.constants, packing.order)
         nodes = [entering for entering, _ in sweep.carry.values()]
         carry = [_Carry(_rows(leaf[packing.order], node)) for leaf, node in zip(operands.state, nodes)]
@@ -155,7 +170,7 @@ class StagedRunner:
             tape.tensors, tape.plan = [], packing
         for block in packing.blocks:
             values = {**shared, **_gather(sweep, {"inputs": operands.inputs}, block)}
-            for step, size, boundary in stages.steps(shared, block, values):
+            for step, size, boundary in stages.steps(shared, block, values, {}):
                 for position, (entering, _) in sweep.carry.items():
                     old = carry[position].first(size)
                     step[entering] = (
@@ -164,9 +179,11 @@ class StagedRunner:
                 stages.loop(step, size)
                 for position, (_, leaving) in sweep.carry.items():
                     carry[position].active = step[leaving]
+                if tape is not None:
+                    tape.tensors += [step[node] for node in stages.tape_in_steps]
             _scatter(sweep, values, dict(enumerate(outputs)), block)
             if tape is not None:
-                tape.tensors += [values[node] for node in sweep.tape]
+                tape.tensors += [values[node] for node in stages.tape_in_blocks]
         return [
             _where(packing.end.start, new, old.first(layout.rows))[packing.restore].reshape(leaf.shape)
             for new, old, leaf in zip(fresh, carry, operands.state)
@@ -202,11 +219,14 @@ class StagedRunner:
             grad = upstream.state[position]
             grad = torch.zeros_like(initial_grads[position]) if grad is None else _rows(grad[packing.order], entering)
             carry[position] = _Carry(cross(position, grad, packing.end))
-        width = len(sweep.tape)
-        for index, block in reversed(list(enumerate(packing.blocks))):
+        forward, tensors = self._stages_of(self._forward, layout), list(tape.tensors)
+        for block in reversed(packing.blocks):
             values = {**shared, **_gather(sweep, {"inputs": operands.inputs, "output_grads": upstream.outputs}, block)}
-            values.update(zip(sweep.tape, tape.tensors[index * width : (index + 1) * width]))
-            for step, size, boundary in stages.steps(shared, block, values):
+            values.update({node: tensors.pop() for node in reversed(forward.tape_in_blocks)})
+            width = len(forward.tape_in_steps)
+            own = [tensors.pop() for _ in range(width * len(block.sizes))][::-1]
+            taped = {node: own[position::width] for position, node in enumerate(forward.tape_in_steps)}
+            for step, size, boundary in stages.steps(shared, block, values, taped):
                 for position, (entering, _) in sweep.carry.items():
                     step[entering] = carry[position].first(size)
                 stages.loop(step, size)
