@@ -41,8 +41,7 @@ def _draw(noise: Sequence[Draw], layout: Layout, device: torch.device) -> list[T
         if isinstance(layout, Grid) and layout.full:
             sequence = tokens.view(*layout.shape, *slot.features)
             return sequence.flip(0) if layout.reverse else sequence
-        places = Tokens(*(torch.from_numpy(np.ascontiguousarray(index)).to(device) for index in (times, columns)))
-        places.write(sequence := layout.new_sequence(*slot), tokens)
+        Tokens.at(times, columns, device).write(sequence := layout.new_sequence(*slot), tokens)
         return sequence
 
     return [laid_out(tokens, slot) if own else tokens for tokens, slot, own in zip(packed, slots, per_row)]

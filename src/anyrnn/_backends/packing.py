@@ -59,8 +59,9 @@ class Packing:
         edges = [0, *itertools.accumulate(sizes)]
         for _, group in itertools.groupby(range(len(sizes)), lambda step: edges[step] // block_tokens):
             steps = list(group)
-            times, columns = (torch.from_numpy(of[edges[steps[0]] : edges[steps[-1] + 1]]).to(device) for of in places)
-            tokens = Tokens(slice(steps[0], steps[-1] + 1) if in_place else times, columns)
+            times, columns = (of[edges[steps[0]] : edges[steps[-1] + 1]] for of in places)
+            tokens = Tokens.at(times, columns, device)
+            tokens = tokens._replace(times=slice(steps[0], steps[-1] + 1)) if in_place else tokens
             boundaries = [boundary(*(of[edges[k] : edges[k + 1]] for of in flags)) if flagged else _OPEN for k in steps]
             self.blocks.append(Block(tokens, [sizes[k] for k in steps], boundaries))
 

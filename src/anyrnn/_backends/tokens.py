@@ -6,12 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._layout import Grid, Layout
+from anyrnn._layout import Grid, Integers, Layout
 
 
 class Tokens(NamedTuple):
     times: Tensor | slice  # a slice of whole steps
     columns: Tensor
+
+    @staticmethod
+    def at(times: Integers, columns: Integers, device: torch.device) -> "Tokens":
+        return Tokens(*(torch.from_numpy(np.ascontiguousarray(index)).to(device) for index in (times, columns)))
 
     @property
     def size(self) -> int:
@@ -36,8 +40,7 @@ def blocks_of(layout: Layout, most: int, device: torch.device) -> list[Tokens]:
         firsts = range(0, layout.steps, stride)
         return [Tokens(slice(t, t + stride), rows.repeat(min(stride, layout.steps - t))) for t in firsts]
     if isinstance(layout, Grid):
-        places = np.nonzero(layout.taken())
+        times, columns = np.nonzero(layout.taken())
     else:
-        places = np.sort(layout.events), np.zeros_like(layout.events)
-    times, columns = (torch.from_numpy(np.ascontiguousarray(index)).to(device) for index in places)
-    return [Tokens(times[at : at + most], columns[at : at + most]) for at in range(0, len(times), most)]
+        times, columns = np.sort(layout.events), np.zeros_like(layout.events)
+    return [Tokens.at(times[at : at + most], columns[at : at + most], device) for at in range(0, len(times), most)]

@@ -89,8 +89,7 @@ class _Summer:
 
         def selected(value: Node) -> Node:
             for flag in flags:
-                spread = graph.view(flag, Layout(value.shape, (0,) * len(value.shape)))
-                value = graph.pointwise("where", spread, value, graph.const(0, value.shape, value.dtype))
+                value = graph.selected(flag, value)
             return value
 
         narrow = all(arg.is_broadcast and self._varies(arg) and arg not in self._tape for arg in node.args)

@@ -172,6 +172,11 @@ class Graph:
     def checked(self, ok: Node, value: Node, check: Check) -> Node:
         return self._node("checked", [ok, value], check, value.shape, value.dtype)
 
+    def selected(self, flag: Node, value: Node) -> Node:
+        """The value where a row's one flag holds, and zero elsewhere."""
+        spread = self.view(flag, Layout(value.shape, (0,) * len(value.shape)))
+        return self.pointwise("where", spread, value, self.const(0, value.shape, value.dtype))
+
     def steps(self, *factors: Node) -> Node:
         return self._node("steps", factors, None, factors[0].shape, factors[0].dtype, Kind.ROW)
 

@@ -18,7 +18,6 @@ import torch
 from anyrnn._compiler.graph import Graph
 from anyrnn._compiler.ir import Kind, Node, Step, ancestors
 from anyrnn._compiler.time import constant_over_time
-from anyrnn._compiler.views import Layout
 
 Sources = frozenset[Node]  # the upstream gradients that a value depends on
 
@@ -107,9 +106,7 @@ class _Rewriter:
             return graph.zeros_like(node)
         if not sources or sources & self._always or node.kind is not Kind.ROW or self._is_zero_when_unused(node):
             return new
-        in_use = graph.cast(self._in_use(sources), torch.bool)
-        spread = graph.view(in_use, Layout(node.shape, (0,) * len(node.shape)))
-        return graph.pointwise("where", spread, new, graph.const(0, node.shape, node.dtype))
+        return graph.selected(graph.cast(self._in_use(sources), torch.bool), new)
 
     def _in_use(self, sources: Sources) -> Node:
         if not sources or sources & self._always:
