@@ -17,7 +17,7 @@ PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = """
     _errors _tree _layout _flags _cell _reference _compiler _capture _backends _autograd _memory _subject _frozen
-    _packed _arguments _dispatch _scan _inspect _state _fold _lanes cells _nn data nn _demo __main__ __init__
+    _packed _arguments _dispatch _scan _inspect _export _state _fold _lanes cells _nn data nn _demo __main__ __init__
 """.split()  # noqa: SIM905
 
 
@@ -37,6 +37,7 @@ def test_imports_point_one_way():
             package, part = [*name.split("."), ""][:2]
             assert package != "anyrnn" or part not in LAYERS[layer + 1 :], f"{relative} imports {name}"
             assert package != "llvmlite" or relative.parts[:2] == ("_backends", "cpu"), f"{relative} imports {name}"
+            assert package != "triton" or relative.parts[:2] == ("_backends", "triton"), f"{relative} imports {name}"
             assert package != "torch" or "._" not in name or relative.parts[0] == "_capture", (
                 f"{relative} imports {name}"
             )
@@ -46,7 +47,10 @@ def test_only_the_contracts_names_are_public():
     def public(owner, inherited=object):
         return " ".join(name for name in dir(owner) if not name.startswith("_") and not hasattr(inherited, name))
 
-    assert public(anyrnn) == "NotFusable Stateful cells check convert data explain fold freeze nn scan to_dense"
+    assert (
+        public(anyrnn)
+        == "NotFusable Stateful cells check convert data explain export_onnx fold freeze nn scan to_dense"
+    )
     assert public(anyrnn.nn) == "GRU LSTM RNN Recurrent"
     assert public(anyrnn.nn.Recurrent(nn.GRUCell(1, 1)), nn.Module()) == "batch_first cells dropout reverse_cells"
     assert public(anyrnn.data) == "Lanes"
@@ -58,7 +62,7 @@ def test_only_the_contracts_names_are_public():
 
 @pytest.mark.parametrize(
     "name",
-    ["scan", "check", "explain", "freeze", "fold", "to_dense", "Stateful", "data.Lanes", "convert"]
+    ["scan", "check", "explain", "freeze", "fold", "to_dense", "Stateful", "data.Lanes", "convert", "export_onnx"]
     + [f"nn.{name}" for name in anyrnn.nn.__all__],
 )
 def test_docstring_examples(name):

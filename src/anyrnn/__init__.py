@@ -12,6 +12,7 @@ __all__ = [
     "convert",
     "data",
     "explain",
+    "export_onnx",
     "fold",
     "freeze",
     "nn",
@@ -22,6 +23,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from anyrnn import cells, data, nn
     from anyrnn._errors import NotFusable
+    from anyrnn._export import export_onnx
     from anyrnn._fold.dense import to_dense
     from anyrnn._fold.fold import fold
     from anyrnn._frozen import freeze
@@ -37,6 +39,7 @@ else:
         "check": "_inspect.check",
         "convert": "_nn.convert",
         "explain": "_inspect.explain",
+        "export_onnx": "_export",
         "scan": "_scan",
         "Stateful": "_state.stateful",
         "freeze": "_frozen",
