@@ -9,6 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from anyrnn._backends.cpu import memory, plan, runner
 
+if not torch.cuda.is_available():  # read when triton is first imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -11,13 +11,14 @@ from anyrnn import _tree
 from anyrnn._capture.registry import Recognised
 from anyrnn._cell.call import Form, Operands, sketch
 from anyrnn._errors import describe
-from anyrnn._flags import read_flags, read_lengths
+from anyrnn._flags import read_grid
 from anyrnn._layout import Grid, Layout
 from anyrnn._memory.budget import read_memory
 from anyrnn._packed import Packed, data_of, is_unpadded, map_members, members, read_members, read_packed_flags
 from anyrnn._subject import Subject, read_subject
 
-BACKENDS = ("auto", "fused", "reference")
+BACKENDS = ("auto", "fused", "reference", "triton")
+KERNELS_ONLY = ("fused", "triton")
 
 
 @dataclass(slots=True)
@@ -65,7 +66,7 @@ class Events(NamedTuple):
 def read_call(
     cell: nn.Module, x: Any, state: Any = None, *, memory: Any = None, backend: str = "auto", **options: Any
 ) -> Call:
-    return read_call_of(read_subject(cell, insist=read_backend(backend) == "fused"), x, state, memory, **options)
+    return read_call_of(read_subject(cell, insist=read_backend(backend) in KERNELS_ONLY), x, state, memory, **options)
 
 
 def read_call_of(subject: Subject, x: Any, state: Any, memory: Any = None, **options: Any) -> Call:
@@ -74,7 +75,7 @@ def read_call_of(subject: Subject, x: Any, state: Any, memory: Any = None, **opt
     else:
         inputs, packed = read_sequences(subject, x, **options), None
     rows, device = inputs.layout.rows, inputs.leaves[0].device
-    restarts = inputs.layout.starts is not None
+    restarts = inputs.layout.has_starts
     initial: list[Tensor] = []
     if state is not None:
         leaves, structure = read_rows(state, "state", rows, device)
@@ -125,16 +126,8 @@ def read_sequences(
     leaves, x_structure = _read_x(x, ("B", "T") if batch_first else ("T", "B"))
     leaves = [leaf.transpose(0, 1) for leaf in leaves] if batch_first else leaves
     steps, rows = leaves[0].shape[:2]
-    grid = Grid(
-        steps,
-        rows,
-        read_lengths(lengths, steps, rows),
-        read_flags(mask, "mask", steps, rows, batch_first),
-        read_flags(starts, "starts", steps, rows, batch_first),
-        read_flags(detach, "detach", steps, rows, batch_first),
-        read_switch(reverse, "reverse"),
-        batch_first,
-    )
+    reverse = read_switch(reverse, "reverse")
+    grid = read_grid(steps, rows, leaves[0].device, reverse, batch_first, lengths, mask=mask, starts=starts, detach=detach)
     return _with_context(leaves, x_structure, context, grid)
 
 

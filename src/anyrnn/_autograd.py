@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
+from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream, with_flags
 from anyrnn._capture.capture import Capture
 from anyrnn._capture.environment import find_obstacle
 from anyrnn._cell.call import Operands, Stepped, gradients
@@ -99,14 +99,6 @@ def new_input_grads(capture: Capture, sweep: Sweep, layout: Layout) -> dict[int,
     return {position: layout.new_sequence(*slot) for position, slot in enumerate(slots) if position in sweep.outputs}
 
 
-def with_flags(state_grads: list[Tensor | None], sweep: Sweep) -> list[Tensor | None]:
-    """Adds the flags that say whether each leaf of the state has a gradient, where the sweep carries them."""
-    return state_grads + [
-        None if grad is None or position not in sweep.carry else grad.new_ones(len(grad), dtype=torch.float32)
-        for position, grad in enumerate(state_grads, len(state_grads))
-    ]
-
-
 def _in_order(
     found: Gradients,
     input_grads: dict[int, Tensor],
@@ -140,12 +132,12 @@ def _through_reference(
     call: _Call, tensors: list[Tensor], needed: tuple[bool, ...], upstream: list[Tensor | None]
 ) -> list[Tensor | None]:
     create_graph = torch.is_grad_enabled()
-    device = call.capture.signature.inputs[0].device
+    signature = call.capture.signature
+    device = signature.inputs[0].device
     with torch.enable_grad(), torch.autocast(device.type, enabled=False), drawing_again(device, call.moment):
         # A view for each, or a tensor that is given twice, or that another is computed from, would count twice.
         sources = [tensor.view_as(tensor) if need else tensor.detach() for tensor, need in zip(tensors, needed)]
         weights, operands = call.split(sources)
-        stepped = run_reference(
-            call.capture.revive(call.cell, weights), call.capture.signature.form, operands, call.layout
-        )
+        with signature.casting():
+            stepped = run_reference(call.capture.revive(call.cell, weights), signature.form, operands, call.layout)
         return gradients(stepped.outputs + stepped.state, upstream, sources, create_graph)

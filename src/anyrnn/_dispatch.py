@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from anyrnn._arguments import Call
+from anyrnn._arguments import KERNELS_ONLY, Call
 from anyrnn._autograd import run_compiled
 from anyrnn._backends import build
 from anyrnn._backends.runner import Runner
+from anyrnn._backends.verified import VerifiedRunner
 from anyrnn._capture.capture import Capture
-from anyrnn._capture.environment import find_obstacle, is_transformed
+from anyrnn._capture.environment import autocast_dtype, find_obstacle, is_transformed
 from anyrnn._capture.registry import acquaintance, recognise
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import Stepped
@@ -24,6 +25,7 @@ from anyrnn._cell.derived import is_caching, with_weights_derived
 from anyrnn._cell.probe import check_fit
 from anyrnn._cell.samples import Slot
 from anyrnn._errors import NotFusable
+from anyrnn._layout import DeviceGrid
 from anyrnn._memory.bounded import run_bounded
 from anyrnn._memory.compiled import CompiledEngine
 from anyrnn._memory.engine import Engine
@@ -38,6 +40,7 @@ class Route(NamedTuple):
     runner: Runner | None  # None for the reference loop
     reason: str | None  # why it is not generated kernels
     call: Call  # the one to run, which may hold a copy of the cell
+    is_fault: bool = False  # the reason is that kernels failed their check
 
 
 def run_quietly(call: Call, backend: str) -> Stepped:
@@ -51,17 +54,33 @@ def run(call: Call, backend: str) -> Stepped:
     route = choose(call, backend)
     stepped = _follow(route)
     # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
-    if route.runner is None and backend == "auto" and not (known := acquaintance(call.owner)).warned:
-        known.warned = True
-        message = (
-            f"anyrnn runs {type(call.owner).__name__} in the reference loop, which is right but slow, because "
-            f'{route.reason}. Pass backend="reference" to choose that without this warning.'
-        )
-        warnings.warn(message, stacklevel=callers_level())
+    if (route.runner is None or route.is_fault) and backend == "auto":
+        _warn_once(route)
     return stepped
 
 
+def _warn_once(route: Route) -> None:
+    if (known := acquaintance(route.call.owner)).warned:
+        return
+    known.warned, name = True, type(route.call.owner).__name__
+    way = "with torch's ops" if route.runner else "in the reference loop"
+    advice = "" if route.runner else ' Pass backend="reference" to choose that without this warning.'
+    message = f"anyrnn runs {name} {way}, which is right but slow, because {route.reason}.{advice}"
+    warnings.warn(message, stacklevel=callers_level())
+
+
 def _follow(route: Route) -> Stepped:
+    if route.capture and route.capture.signature.autocast:  # its casts are in the trace
+        with torch.autocast(route.capture.signature.inputs[0].device.type, enabled=False):
+            stepped = _execute(route)
+    else:
+        stepped = _execute(route)
+    if isinstance(route.call.layout, DeviceGrid):  # last, so that the device has work while the host waits
+        route.call.layout.require_valid()
+    return stepped
+
+
+def _execute(route: Route) -> Stepped:
     call = route.call
     if call.memory is not None and (stepped := _within_budget(route, call, call.memory)) is not None:
         return stepped
@@ -107,15 +126,20 @@ def choose(call: Call, backend: str) -> Route:
     try:
         own = _with_weights_derived(call, backend)
         capture = _capture(own, backend)
+        own = _with_state_cast(own, capture) if capture.signature.autocast else own
         if backend == "staged":
             return Route(capture, build.staged(capture, False), None, own)
         if backend == "auto" and capture.program.step.noise and (why := build.loses_to_loop(capture)):
             raise NotFusable(why)
         kernels = build.kernels(capture)
+        if isinstance(kernels, VerifiedRunner) and (fault := kernels.fault(_weights_read(own, capture))):
+            if backend != "auto":
+                raise NotFusable(fault)
+            return Route(capture, build.staged(capture, False), fault, own, True)
         if not isinstance(kernels, str):
-            reason = None if backend == "fused" else kernels.drawback(call.layout)
+            reason = None if backend in KERNELS_ONLY else kernels.drawback(call.layout)
             return Route(capture, build.staged(capture, False) if reason else kernels, reason, own)
-        if backend == "fused":
+        if backend in KERNELS_ONLY:
             raise NotFusable(kernels)
         return Route(capture, build.staged(capture, True), kernels, own)
     except NotFusable as refusal:
@@ -128,9 +152,21 @@ def choose(call: Call, backend: str) -> Route:
     )
 
 
+def _weights_read(call: Call, capture: Capture) -> dict[int, Tensor]:
+    return {position: call.recognised.weights[position] for position in capture.weights_read}
+
+
+def _with_state_cast(call: Call, capture: Capture) -> Call:
+    state, initial = (
+        [leaf.to(slot.dtype) for leaf, slot in zip(leaves, capture.signature.state)]
+        for leaves in (call.operands.state, call.operands.initial)
+    )
+    return dataclasses.replace(call, operands=dataclasses.replace(call.operands, state=state, initial=initial))
+
+
 def _with_weights_derived(call: Call, backend: str) -> Call:
     if (call.recognised.profile.obstacle or is_caching()) and (cell := with_weights_derived(call.cell)) is not None:
-        return dataclasses.replace(call, cell=cell, recognised=recognise(cell, backend == "fused", call.owner))
+        return dataclasses.replace(call, cell=cell, recognised=recognise(cell, backend in KERNELS_ONLY, call.owner))
     return call
 
 
@@ -143,7 +179,8 @@ def _capture(call: Call, backend: str) -> Capture:
         )
     device = operands.inputs[0].device
     tensors = weights + operands.inputs + operands.state + operands.initial
-    if obstacle := call.recognised.profile.obstacle or find_obstacle(tensors, device):
+    on_gpu = backend == "triton" or device.type != "cpu"
+    if obstacle := call.recognised.profile.obstacle or find_obstacle(tensors, device, on_gpu):
         raise NotFusable(obstacle)
     grad = torch.is_grad_enabled()
     signature = Signature(
@@ -157,6 +194,8 @@ def _capture(call: Call, backend: str) -> Capture:
         tuple([grad and weight.requires_grad for weight in weights]),
         torch.get_default_dtype(),
         call.recognised.sealed,
+        on_gpu,
+        autocast_dtype(device) if on_gpu else None,
     )
     if backend == "auto" and operands.constants and not call.recognised.profile.knows(signature):
         known = acquaintance(call.owner)

@@ -1,11 +1,14 @@
 """Which steps each row takes, and where they lie in `x`. A *token* is one step that one row takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from anyrnn._transfer import uploaded
 
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
@@ -13,6 +16,7 @@ Places = tuple[Integers, Integers]  # an index into the first two axes of `x`
 
 # The bits of `marks`.
 START, DETACH, SKIP = 1, 2, 4
+ARRAYS = ("lengths", "mask", "starts", "detach")
 
 
 class Restarts(NamedTuple):
@@ -45,6 +49,17 @@ class Grid:
     @property
     def full(self) -> bool:
         return self.lengths is None and self.mask is None
+
+    @property
+    def has_starts(self) -> bool:
+        return self.starts is not None
+
+    def on(self, device: torch.device) -> list[torch.Tensor | None]:
+        """Its `ARRAYS`."""
+        return [self._on(name, device) for name in ARRAYS]
+
+    def _on(self, name: str, device: torch.device) -> torch.Tensor | None:
+        return None if (array := getattr(self, name)) is None else uploaded(array, device)
 
     def inside(self) -> Flags:
         """`[steps, rows]`: the step lies within its row's length."""
@@ -128,6 +143,47 @@ class Grid:
         return tensor if self.full else tensor.zero_()
 
 
+class Held(NamedTuple):
+    """Lengths or flags that were given on the device."""
+
+    tensor: torch.Tensor  # forced into range, so that kernels can run before it is known to be valid
+    fetch: Callable[[], Any]  # checks it on the host, and gives the array
+    is_valid: Callable[[], bool]
+
+
+class DeviceGrid(Grid):
+    """Some of its arrays stay on the device, and are fetched only if the host reads them."""
+
+    __slots__ = ("_held",)
+
+    def hold(self, held: dict[str, Held]) -> None:
+        self._held = held
+        for name in held:
+            delattr(self, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ARRAYS:
+            raise AttributeError(name)
+        setattr(self, name, array := self._held[name].fetch())
+        return array
+
+    @property
+    def full(self) -> bool:
+        return self._held.keys().isdisjoint(("lengths", "mask")) and super().full
+
+    @property
+    def has_starts(self) -> bool:
+        return "starts" in self._held or super().has_starts
+
+    def _on(self, name: str, device: torch.device) -> torch.Tensor | None:
+        return self._held[name].tensor if name in self._held else super()._on(name, device)
+
+    def require_valid(self) -> None:
+        for held in self._held.values():
+            if not held.is_valid():
+                held.fetch()
+
+
 class Ragged:
     """A list of events, each a step of one row. `x` and `y` are `[events, 1, ...]`, and nothing is padded."""
 
@@ -142,6 +198,10 @@ class Ragged:
         self.lengths, self.events, self.starts = lengths, events, starts
         self.offsets = lengths.cumsum() - lengths
         self.rows, self.shape = len(lengths), (size or len(events), 1)
+
+    @property
+    def has_starts(self) -> bool:
+        return self.starts is not None
 
     def counts(self) -> Integers:
         return self.lengths

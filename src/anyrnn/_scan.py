@@ -64,6 +64,7 @@ def scan(
             "200MB". Backward then runs steps again. Results and gradients are the same.
         backend: "auto" takes the fastest way that is right, and warns once if that is the plain loop.
             "fused" runs generated kernels or raises `NotFusable`. "reference" is the plain loop.
+            "triton" insists on the GPU kernels, which take CPU tensors too under Triton's interpreter.
     """
     # torch.compile must not trace our own tracing: the scan runs between two of its graphs.
     eager: Callable[..., tuple[Any, Any]] = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan

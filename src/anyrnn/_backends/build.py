@@ -1,6 +1,10 @@
 """Puts together the runner of a captured cell: a backend, and around it what the cell needs beside."""
 
+import functools
+import importlib.util
 from collections.abc import Callable
+
+import torch
 
 from anyrnn._backends.cpu.pointwise import has_kernel
 from anyrnn._backends.cpu.runner import CpuRunner
@@ -8,10 +12,13 @@ from anyrnn._backends.hoisted import HoistedRunner
 from anyrnn._backends.noisy import NoisyRunner, StepwiseRunner
 from anyrnn._backends.runner import Runner
 from anyrnn._backends.staged import StagedRunner
+from anyrnn._backends.triton import ops as triton_ops
+from anyrnn._backends.triton.runner import TritonRunner
+from anyrnn._backends.verified import VerifiedRunner
 from anyrnn._capture.capture import Capture
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
-from anyrnn._errors import NotFusable
+from anyrnn._errors import NotFusable, first_line
 
 # A launch at every step costs about what so many ops do in the loop.
 MIN_OPS_FOR_STEPWISE = 30
@@ -19,16 +26,36 @@ MIN_OPS_FOR_STEPWISE = 30
 
 def kernels(capture: Capture) -> Runner | str:
     """Or why there are none."""
-    if "cpu" not in capture.runners:
+    if "kernels" not in capture.runners:
         try:
-            if (device := capture.signature.inputs[0].device).type != "cpu":
-                raise NotFusable(f"its tensors are on {device}, and there are kernels only for the CPU")
-            runner = _build(capture, has_kernel, lambda *sweeps: CpuRunner(sweeps[0], sweeps[1], capture.signature))
-            capture.runners.setdefault("cpu", runner)
+            capture.runners.setdefault("kernels", (_for_gpu if capture.signature.on_gpu else _for_cpu)(capture))
         except NotFusable as refusal:
-            capture.runners["cpu"] = str(refusal)
-    found: Runner | str = capture.runners["cpu"]
+            capture.runners["kernels"] = str(refusal)
+    found: Runner | str = capture.runners["kernels"]
     return found
+
+
+def _for_cpu(capture: Capture) -> Runner:
+    return _build(capture, has_kernel, lambda first, second: CpuRunner(first, second, capture.signature))
+
+
+def _for_gpu(capture: Capture) -> Runner:
+    device = capture.signature.inputs[0].device
+    if why := why_no_triton(device):
+        raise NotFusable(why)
+    runner = _build(capture, triton_ops.has_kernel, lambda first, second: TritonRunner(first, second, device))
+    return VerifiedRunner(runner, staged(capture, False), capture)
+
+
+@functools.cache
+def why_no_triton(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "GPU kernels need Triton, which is not installed (pip install triton)"
+    try:
+        from anyrnn._backends.triton import jit
+    except Exception as error:
+        return f"Triton cannot be imported ({first_line(error)})"
+    return jit.why_not(device)
 
 
 def staged(capture: Capture, with_kernels: bool) -> Runner:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyrnn._layout import Grid, Integers, Layout
+from anyrnn._transfer import uploaded
 
 
 class Tokens(NamedTuple):
@@ -15,7 +16,7 @@ class Tokens(NamedTuple):
 
     @staticmethod
     def at(times: Integers, columns: Integers, device: torch.device) -> "Tokens":
-        return Tokens(*(torch.from_numpy(np.ascontiguousarray(index)).to(device) for index in (times, columns)))
+        return Tokens(*(uploaded(np.ascontiguousarray(index), device) for index in (times, columns)))
 
     @property
     def size(self) -> int:

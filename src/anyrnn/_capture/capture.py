@@ -61,8 +61,11 @@ def capture(cell: nn.Module, weights: dict[str, Tensor], guard: Guard, signature
     sizes = [size for slot in signature.inputs + signature.state for size in slot.features]
     sizes += [size for weight in weights.values() for size in weight.shape]
     counts = [count for count in _ROW_COUNTS if all(size % count for size in sizes if size)]
-    with isolated(signature.grad_enabled):
-        sampler = with_fitting_integers(lambda sampler: _look_for_effects(cell, signature, sampler))
+    with isolated(signature.grad_enabled), torch.autocast(signature.inputs[0].device.type, enabled=False):
+        sampler, following = with_fitting_integers(lambda sampler: _try_step(cell, signature, sampler))
+        for _ in signature.state if signature.autocast else ():  # a precision may pass from one leaf to the next
+            signature = signature._replace(state=tuple(map(_settled, signature.state, following)))
+            following = _try_step(cell, signature, sampler)[1]
         first, second = (trace(cell, weights, signature, count) for count in (*counts, *_ROW_COUNTS)[:2])
         if (node := _first_difference(first.step, second.step)) is not None:
             raise NotFusable(
@@ -87,17 +90,23 @@ def _placeholder(tensor: Tensor) -> Tensor:
     return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
-def _look_for_effects(cell: nn.Module, signature: Signature, sampler: Sampler) -> Sampler:
-    """On real tensors first, so that a cell that stores what it computes never gets to store a fake one."""
+def _settled(slot: Slot, following: Tensor) -> Slot:
+    """Under autocast, the state has from the first step the precision that the cell gives it."""
+    floats = slot.dtype.is_floating_point and following.is_floating_point()
+    return slot._replace(dtype=following.dtype) if floats else slot
+
+
+def _try_step(cell: nn.Module, signature: Signature, sampler: Sampler) -> tuple[Sampler, list[Tensor]]:
+    """Looks for effects on real tensors, so that a cell that stores what it computes never gets to store a fake one."""
     samples = [[sampler.rows(slot, ROWS) for slot in slots] for slots in (signature.inputs, signature.state)]
     try:
-        with trial(cell, sampler.weight) as run:
-            take_step(run.cell, signature.form, *samples)
+        with trial(cell, sampler.weight) as run, signature.casting():
+            stepped = take_step(run.cell, signature.form, *samples)
     except Exception as error:
         raise NotFusable(f"it fails on made-up input ({first_line(error)})") from error
     if run.effect:
         raise NotFusable(run.effect)
-    return sampler
+    return sampler, stepped.state
 
 
 def _first_difference(first: Step, second: Step) -> Node | None:

@@ -7,6 +7,7 @@ comparison is also a net under the lowering rules.
 import torch
 from torch import Tensor, nn
 
+from anyrnn._capture.environment import matmul_precision
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import gradients, take_step
 from anyrnn._cell.generator import drawing_again, random_state
@@ -14,15 +15,24 @@ from anyrnn._cell.probe import MISFITS
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import trial
 from anyrnn._compiler.evaluate import Evaluator, Values
-from anyrnn._compiler.ir import Draw, Kind, Node, Step, ancestors
+from anyrnn._compiler.ir import HALVES, Draw, Kind, Node, Step, ancestors
 from anyrnn._compiler.kinds import MIXES_ROWS
 from anyrnn._errors import NotFusable, first_line
 
 MAX_ROWS = 1024
-TOLERANCE = 3e-4
+TOLERANCE, HALF_ROUNDINGS = 3e-4, 6
 # Rounding can tip one sample over a threshold; a real difference shows in every draw.
 DRAWS = 3
 FEW_ROWS = 5
+
+
+def tolerance_of(step: Step, device: torch.device) -> float:
+    nodes = ancestors(step.results())
+    halves = {node.dtype for node in nodes}.intersection(HALVES)
+    # TF32 has the precision of float16. Convolutions use it by default.
+    if device.type != "cpu" and (matmul_precision() == "tf32" or any(node.op == "torch" for node in nodes)):
+        halves.add(torch.float16)
+    return max([TOLERANCE, *(HALF_ROUNDINGS * torch.finfo(dtype).eps for dtype in halves)])
 
 
 def crosscheck(
@@ -35,7 +45,7 @@ def crosscheck(
     by_id = dict(zip(map(id, weights), copies))
     nodes = [node for node in ancestors(step.results()) if node.op != "input"]
     device = signature.inputs[0].device
-    evaluator = Evaluator(nodes, device)
+    evaluator, tolerance = Evaluator(nodes, device), tolerance_of(step, device)
     on_rows = [node for node in nodes if node.op == "torch" and any(arg.kind is Kind.ROW for arg in node.args)]
 
     def agrees(count: int, signed: bool) -> bool:
@@ -46,7 +56,8 @@ def crosscheck(
             leaf.requires_grad_(bool(needed))
         with drawing_again(device, random_state(device) if step.noise else None):
             noise = {draw.node: _drawn(draw, count, device) for draw in step.noise}
-        stepped = take_step(run.cell, signature.form, inputs, state)
+        with signature.casting():
+            stepped = take_step(run.cell, signature.form, inputs, state)
         results = stepped.outputs + stepped.state
         upstream_nodes = step.output_grads + step.next_state_grads
         upstream = [
@@ -60,10 +71,10 @@ def crosscheck(
                 values[node] = given.detach().reshape(count, *node.shape)
         values = evaluator(values | noise, count)
         for node in on_rows if count == FEW_ROWS else ():
-            if not _keeps_rows_apart(node, values, sampler):
+            if not _keeps_rows_apart(node, values, sampler, tolerance):
                 raise NotFusable(f"{node.params.name} at {node.source} {MIXES_ROWS}")
         return all(
-            _close(values[node] if node else None, tensor)
+            is_close(values[node] if node else None, tensor, tolerance)
             for node, tensor in zip(step.results(), expected, strict=True)
         )
 
@@ -91,7 +102,7 @@ def _drawn(draw: Draw, rows: int, device: torch.device) -> Tensor:
     return draw.fill(slot.zeros(rows) if draw.node.kind is Kind.ROW else slot.zeros())
 
 
-def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler) -> bool:
+def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler, tolerance: float) -> bool:
     """An op that is left to torch must give each row what it gives that row alone, or else the sum of those."""
     evaluate = Evaluator([node], values[node].device)
 
@@ -101,7 +112,7 @@ def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler) -> bool:
             own = {arg: value[row : row + 1] if arg.kind is Kind.ROW else value for arg, value in args.items()}
             alone.append(evaluate(own, 1)[node])
         together = evaluate(dict(args), FEW_ROWS)[node]
-        return _close(together, torch.cat(alone) if node.kind is Kind.ROW else torch.stack(alone).sum(0))
+        return is_close(together, torch.cat(alone) if node.kind is Kind.ROW else torch.stack(alone).sum(0), tolerance)
 
     given = {arg: values[arg] for arg in node.args}
     if not holds(given):
@@ -117,7 +128,7 @@ def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler) -> bool:
         return True
 
 
-def _close(found: Tensor | None, expected: Tensor | None) -> bool:
+def is_close(found: Tensor | None, expected: Tensor | None, tolerance: float) -> bool:
     if found is None or expected is None:
         return found is expected or not (expected if found is None else found).any()  # type: ignore[union-attr]
     if found.numel() != expected.numel():
@@ -130,4 +141,4 @@ def _close(found: Tensor | None, expected: Tensor | None) -> bool:
         return False
     if not finite.any():
         return True
-    return bool((found - expected)[finite].abs().max() <= TOLERANCE * expected[finite].abs().max().clamp(min=1))
+    return bool((found - expected)[finite].abs().max() <= tolerance * expected[finite].abs().max().clamp(min=1))

@@ -14,15 +14,18 @@ _PLAIN = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
 
 
-def find_obstacle(tensors: Iterable[Tensor], device: torch.device) -> str | None:
-    """Why this call must go through torch's own ops, where transforms, modes and subclasses can see them."""
+def find_obstacle(tensors: Iterable[Tensor], device: torch.device, casts: bool = False) -> str | None:
+    """Why this call must go through torch's own ops, where transforms, modes and subclasses can see them.
+
+    With `casts`, the backend follows autocast itself.
+    """
     if torch._C._are_functorch_transforms_active():
         return "it is called under a torch.func transform"
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return "it is called under a tracer or a TorchDispatchMode"
     if device.type == "meta":
         return "its tensors are on the meta device"
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
+    if not casts and autocast_dtype(device):
         return "it is called under autocast"
     if (
         module_globals._global_forward_hooks
@@ -40,6 +43,16 @@ def find_obstacle(tensors: Iterable[Tensor], device: torch.device) -> str | None
         if forward_mode and forward_ad.unpack_dual(tensor).tangent is not None:
             return "it is given a dual tensor of forward-mode autograd"
     return None
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    enabled = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
+
+
+def matmul_precision() -> str:
+    """Of float32 products on a GPU."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
 def is_intercepted() -> bool:

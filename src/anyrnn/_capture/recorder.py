@@ -16,7 +16,7 @@ from anyrnn._capture.environment import draws
 from anyrnn._capture.frames import users_line
 from anyrnn._capture.rules import RANDOM, RULES, STRUCTURAL, NoKernel, Result
 from anyrnn._capture.traced import Batch, Traced
-from anyrnn._compiler.ir import Kind, ancestors
+from anyrnn._compiler.ir import HALVES, Kind, ancestors
 from anyrnn._compiler.ops import POINTWISE
 from anyrnn._errors import NotFusable, dtype_name
 
@@ -28,6 +28,8 @@ _QUERIES = ("device", "layout", "size", "stride", "dim", "numel", "sym_size", "s
 _ADDS = ("add", "sub")
 # Rules that hold for complex numbers. Other ops on those are left to torch.
 _FOR_COMPLEX = (STRUCTURAL | {"sum"}) - {"_conj", "conj_physical", "full", "full_like", "new_full", "fill"}
+# Rules that take half precision as it is: products, and ops that only pick.
+_AS_THEY_ARE = ("mm", "addmm", "mv", "bmm", "embedding", "index", "index_select", "gather")
 # torch's own kernels for these are far faster than their decompositions.
 _SPATIAL = ("conv", "pool", "upsample", "im2col", "col2im", "_pad", "grid_sampler", "embedding", "unfold")
 
@@ -35,8 +37,9 @@ _SPATIAL = ("conv", "pool", "upsample", "im2col", "col2im", "_pad", "grid_sample
 class Recorder(FakeTensorMode):
     """As the fake mode it sits below autograd and functionalization: it sees backward, and no op in place."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, halves: bool) -> None:
         super().__init__()
+        self._dtypes = _ROW_DTYPES + HALVES * halves
         self.batch = batch
         self.touched: set[int] = set()  # ids of the fake tensors that some op has read
         self.refusal: NotFusable | None = None  # kept in case the cell catches the exception
@@ -58,7 +61,7 @@ class Recorder(FakeTensorMode):
             self._faking = False
 
     def bind(self, fake: Tensor, traced: Traced) -> None:
-        if traced.axis is not None and fake.dtype not in _ROW_DTYPES and not fake.is_complex():
+        if traced.axis is not None and fake.dtype not in self._dtypes and not fake.is_complex():
             raise NotFusable(f"computes in {dtype_name(fake.dtype)}")
         assert (traced.full_shape, traced.dtype) == (fake.shape, fake.dtype), (traced, fake)
         self._traced[id(fake)] = fake, traced
@@ -132,7 +135,7 @@ class Recorder(FakeTensorMode):
             return self._bound(result, torch_calls.on_weights(self.batch, func, *traced, result))
         try:
             if known and name in RULES:
-                return self._bound(result, RULES[name](out, *traced[0], **traced[1]))
+                return self._bound(result, _by_rule(name, out, traced, fakes))
             if not known or any(part in name for part in _SPATIAL):
                 raise NoKernel
             if self._in_encoder(name, traced):
@@ -201,6 +204,15 @@ class Recorder(FakeTensorMode):
         options = {"dtype": real.dtype, "device": real.device}
         self.bind(fake, torch_calls.on_weights(self.batch, torch.tensor, (values,), options, fake)[0])
         return fake
+
+
+def _by_rule(name: str, out: Result, traced: tuple[Any, Any], fakes: list[Tensor]) -> Any:
+    """Torch does half-precision arithmetic in float32 and rounds the result. A factor of 0.999 would round to 1."""
+    if out.dtype not in HALVES or name in STRUCTURAL or name in _AS_THEY_ARE:
+        return RULES[name](out, *traced[0], **traced[1])
+    args, kwargs = tree_map_only(Traced, lambda leaf: leaf.to(torch.float32) if leaf.dtype in HALVES else leaf, traced)
+    wide = RULES[name](out._replace(dtype=torch.float32), *args, **kwargs)
+    return [result.to(fake.dtype) for result, fake in zip([wide] if isinstance(wide, Traced) else wide, fakes)]
 
 
 def _require_pure_and_static(func: Any, name: str, args: Sequence[Any]) -> None:

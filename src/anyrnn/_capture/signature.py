@@ -19,3 +19,9 @@ class Signature(NamedTuple):
     weights_need_grad: tuple[bool, ...]
     default_dtype: torch.dtype
     sealed: bool  # every call brings the same weights, with the same values
+    on_gpu: bool = False  # or for its kernels, which also compute in half precision
+    autocast: torch.dtype | None = None
+
+    def casting(self) -> torch.autocast:
+        """Autocast as it was at the call. Its cache of weights would outlive a trace."""
+        return torch.autocast(self.inputs[0].device.type, self.autocast, self.autocast is not None, cache_enabled=False)

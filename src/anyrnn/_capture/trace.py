@@ -35,7 +35,7 @@ class Trace(NamedTuple):
 
 def trace(cell: nn.Module, weights: dict[str, Tensor], signature: Signature, rows: int) -> Trace:
     counts = {"weights": len(weights), "inputs": len(signature.inputs)}
-    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device, counts))
+    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device, counts), signature.on_gpu)
     tracer = _Tracer(recorder, signature)
     stand_ins: dict[int, Tensor] = {}
     try:
@@ -114,7 +114,7 @@ class _Tracer:
             self.input("state", position, slot, signature.differentiable and slot.dtype.is_floating_point)
             for position, slot in enumerate(signature.state)
         ]
-        with interceptor:
+        with signature.casting(), interceptor:
             stepped = take_step(cell, signature.form, inputs, state)
         state_names = signature.form.state_names()
         for name, old, new in zip(state_names, state, stepped.state):

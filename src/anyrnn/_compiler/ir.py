@@ -37,6 +37,8 @@ from anyrnn._errors import dtype_name
 
 Shape = tuple[int, ...]
 
+HALVES = (torch.float16, torch.bfloat16)
+
 
 class Kind(enum.Enum):
     """How a value relates to the batch. That every node has one is the proof that rows are independent."""

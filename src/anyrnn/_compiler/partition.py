@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Kind, Node, Step, ancestors
+from anyrnn._compiler.ir import HALVES, Kind, Node, Step, ancestors
 from anyrnn._compiler.ops import POINTWISE, READ_DENSELY
 from anyrnn._compiler.time import constant_over_time, is_wide, spread_out
 
@@ -50,7 +50,10 @@ class Sweep:
 
     def hoisting_only_products(self) -> "Sweep":
         """For kernels, where pointwise work costs the same anywhere and is best done next to its use."""
-        kept = set(ancestors(node for node in self.before if node.op in ("matmul", "torch")))
+        return self.hoisting_only(("matmul", "torch"))
+
+    def hoisting_only(self, ops: Collection[str]) -> "Sweep":
+        kept = set(ancestors(node for node in self.before if node.op in ops))
         sunk = [node for node in self.before if node not in kept]
         moved = self.following_wide_values(lambda node: node.op != "torch", kept)
         loop = sorted(sunk + moved + self.loop, key=lambda node: node.index)
@@ -81,6 +84,7 @@ def choose_tape(step: Step) -> list[Node]:
     needed = {node for node in ancestors(grads, forward) if node in forward}
     # A view that is no smaller than its source, such as a broadcast, is kept as that source.
     needed = {node.base if node.size >= node.base.size else node for node in needed}
+    needed = {node.args[0] if node.op == "cast" and node.args[0].dtype in HALVES else node for node in needed}
     tape: list[Node] = []
     available = {*step.inputs, *constant, *(draw.node for draw in step.noise)}
     for node in ancestors(needed):

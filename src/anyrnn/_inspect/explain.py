@@ -10,6 +10,8 @@ from anyrnn._arguments import read_call
 from anyrnn._backends.cpu.runner import CpuRunner
 from anyrnn._backends.hoisted import HoistedRunner
 from anyrnn._backends.noisy import NoisyRunner, StepwiseRunner
+from anyrnn._backends.triton.runner import TritonRunner
+from anyrnn._backends.verified import VerifiedRunner
 from anyrnn._cell.probe import check_fit
 from anyrnn._compiler.hoist import Hoisted
 from anyrnn._compiler.ir import Kind, Node
@@ -34,11 +36,11 @@ class Explanation:
     """Print it for the whole report."""
 
     cell: str
-    backend: str  # "fused", "staged" or "reference"
-    reason: str | None  # why it is not "fused"
+    backend: str  # "fused", "triton", "staged" or "reference"
+    reason: str | None  # why it is not kernels
     stages: dict[str, list[str]] = field(default_factory=dict)
     bytes_per_step: int | None = None  # kept for backward, for each step that a row takes
-    code: str = ""  # the kernels, as LLVM IR
+    code: str = ""  # the kernels, as LLVM IR or Triton source
 
     def __repr__(self) -> str:
         lines = [f"{self.cell}: backend {self.backend}" + (f", because {self.reason}" if self.reason else "")]
@@ -47,7 +49,8 @@ class Explanation:
         for title, stage in self.stages.items():
             lines += ["", f"{title}:", *(f"  {line}" for line in stage)]
         if self.code:
-            lines += ["", f"generated code: {self.code.count(chr(10))} lines of LLVM IR, in .code"]
+            language = "Triton" if self.backend == "triton" else "LLVM IR"
+            lines += ["", f"generated code: {self.code.count(chr(10))} lines of {language}, in .code"]
         return "\n".join(lines)
 
 
@@ -60,7 +63,7 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
     ('fused', None)
     """
     call = read_call(cell, x, state, **options)
-    capture, runner, reason, call = choose(call, options.get("backend", "auto"))
+    capture, runner, reason, call, _ = choose(call, options.get("backend", "auto"))
     name = type(call.cell).__name__
     if capture is None or runner is None:
         check_fit(call.cell, call.form, call.operands, call.layout)
@@ -69,7 +72,7 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
     sweeps = [program.forward, program.backward()] if capture.signature.differentiable else [program.forward]
     kept, code = sum(node.nbytes for node in program.tape), ""
     core, hoisted = runner, list[Hoisted | None]([None] * len(sweeps))
-    while isinstance(core, (StepwiseRunner, NoisyRunner, HoistedRunner)):
+    while isinstance(core, (VerifiedRunner, StepwiseRunner, NoisyRunner, HoistedRunner)):
         hoisted = list(map(core.hoist, sweeps)) if isinstance(core, HoistedRunner) else hoisted
         core = core.core
     cores = [parts.core if parts else sweep for sweep, parts in zip(sweeps, hoisted)]
@@ -77,6 +80,9 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
         kernels = [core.kernel(sweep) for sweep in cores]
         code, cores = "\n".join(str(kernel.module) for kernel in kernels), [kernel.schedule.sweep for kernel in kernels]
         kept = kernels[0].tape_bytes_per_token + sum(node.nbytes for node in program.tape if node not in cores[0].tape)
+    if isinstance(core, TritonRunner):
+        plans = list(map(core.plan, cores))
+        code, cores = "\n\n".join(kernel.text for plan in plans for kernel in plan.kernels), [plan.sweep for plan in plans]
     if capture.signature.differentiable:
         kept += sum(draw.node.nbytes for draw in program.step.noise if draw.node.kind is Kind.ROW)
     form = call.form

@@ -151,7 +151,8 @@ class _Bounded(torch.autograd.Function):
         kept, ctx.kept = ctx.kept or run.keeping(first), None
         kept.stack[0] = first
         flow = Flow(grads[:-state], grads[-state:], {}, run.leaf_bytes)
-        run.backward(given, kept, flow)
+        with torch.autocast(present[0].device.type, enabled=False):
+            run.backward(given, kept, flow)
         found = [
             *map(flow.weights.get, range(weights)),
             *map(flow.inputs.get, range(sequences)),

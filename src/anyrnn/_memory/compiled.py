@@ -1,10 +1,9 @@
 """Segments on a backend's runner. They use the same kernels as an unbounded run, so results are the same bits."""
 
-import torch
 from torch import Tensor, nn
 
-from anyrnn._autograd import new_input_grads, with_flags
-from anyrnn._backends.runner import Runner, Tape, Upstream, Weights
+from anyrnn._autograd import new_input_grads
+from anyrnn._backends.runner import Runner, Tape, Upstream, Weights, with_flags
 from anyrnn._backends.segments import Costs, Segment
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
@@ -94,7 +93,7 @@ class CompiledEngine:
 
     def again(self, given: Given, start: Checkpoint) -> list[Tensor]:
         cell, signature = self._capture.revive(self._cell, given.weights), self._capture.signature
-        with torch.autocast(self._device.type, enabled=False), drawing_again(self._device, start.moment):
+        with signature.casting(), drawing_again(self._device, start.moment):
             stepped = run_reference(cell, signature.form, given.operands, given.layout)
         return stepped.outputs + stepped.state
 

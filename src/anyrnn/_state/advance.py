@@ -51,7 +51,7 @@ class Advance:
         if (device := inputs.leaves[0].device) != columns.slots[0].device:
             raise ValueError(f"x is on {device}, but the state is on {columns.slots[0].device}; move one with .to()")
         form = Form(inputs.x, inputs.context, columns.structure, reveals_state=self._reveals)
-        restarts = layout.starts is not None
+        restarts = layout.has_starts
         initial = self._initial(columns, slots, self._learns or restarts)
         continues = moves = layout.counts() > 0
         if self._replays or self._connection:

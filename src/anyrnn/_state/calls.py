@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from anyrnn import _tree
-from anyrnn._arguments import Events, read_events, read_sequences, read_switch
+from anyrnn._arguments import KERNELS_ONLY, Events, read_events, read_sequences, read_switch
 from anyrnn._capture.environment import in_backward, in_transform
 from anyrnn._flags import read_event_flags
 from anyrnn._layout import Grid, Integers
@@ -27,7 +27,7 @@ class Calls:
         _require_plain_call()
         with self.store.lock:
             table, connection = self.store.current()
-            subject = read_subject(cell, self.policy.backend == "fused")
+            subject = read_subject(cell, self.policy.backend in KERNELS_ONLY)
             inputs = read_sequences(subject, x, batch_first=self.policy.batch_first, **options)
             given = _read_keys(keys, inputs.layout.rows, "rows", table)
             if keys is not None:
@@ -41,7 +41,7 @@ class Calls:
         with self.store.lock:
             table, connection = self.store.current()
             update = read_switch(update, "update")
-            subject = read_subject(cell, self.policy.backend == "fused")
+            subject = read_subject(cell, self.policy.backend in KERNELS_ONLY)
             events = read_events(x, context)
             flags = read_event_flags(starts, "starts", events.size)
             given = _read_keys(keys, events.size, "events", table)
