@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import anyrnn
 
@@ -192,6 +192,13 @@ def run_lanes(model, rank, ranks):
         yield summed_gradients(model, (y * chunk.x[1]).sum())
 
 
+def refusal_of_a_sampler():
+    try:
+        DistributedSampler(anyrnn.data.Lanes(sequences(), 2, CHUNK))
+    except ValueError as error:
+        return str(error)
+
+
 def run_manual(rank):
     torch.manual_seed(rank)  # DDP gives all the weights of rank 0
     manual.train(model := manual.Model(), sequences(8, 1, scale=4), LANES)
@@ -208,7 +215,7 @@ def resumed(model, prefix, rank, ranks, owner=manual.owner):
 
 
 def run_stage(folder, rank, ranks):
-    found = {}
+    found = {"sampler": refusal_of_a_sampler()}
     for backend, options in WAYS:
         with resumed(Remembering(backend), folder / f"{backend} {options}", rank, ranks) as model:
             found["events", backend, options] = list(run_events(model, rank, ranks, options))

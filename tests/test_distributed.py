@@ -127,6 +127,11 @@ def test_lanes_resumed_in_mid_epoch_on_fewer_ranks(found):
         assert_gradients(grads, loop.cell, loss)
 
 
+def test_lanes_refuse_a_distributed_sampler(found):
+    assert all("use_distributed_sampler=False" in rank["sampler"] for rank in found[2] + found[3])
+    assert found[1][0]["sampler"] is None
+
+
 def test_the_manuals_training_loop(found):
     torch.manual_seed(0)  # as rank 0 does
     model = manual.Model().double()

@@ -3,6 +3,7 @@
 import numbers
 import operator
 import pickle
+import sys
 from collections.abc import Iterable, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, NoReturn
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, distributed
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset, DistributedSampler, get_worker_info
 
 from anyrnn import _tree
 from anyrnn._arguments import read_switch
@@ -91,6 +92,12 @@ class Lanes(Dataset[Chunk]):
             self._epoch.set(epoch)
 
     def __len__(self) -> int:
+        # Lightning adds such a sampler unasked, and this is the only call that it makes to its dataset.
+        if sys._getframe(1).f_code is DistributedSampler.__init__.__code__ and self._find_place()[1] > 1:
+            raise ValueError(
+                "Lanes already gives each rank its own lanes, so a DistributedSampler would skip most of their chunks; "
+                "use none, and in Lightning pass Trainer(use_distributed_sampler=False)"
+            )
         return self._lanes()[1]
 
     def __getitem__(self, index: int) -> Chunk:
