@@ -1,5 +1,6 @@
 """The examples and the benchmarks of state and keys, on tiny made-up input."""
 
+import copy
 import re
 import wave
 
@@ -10,11 +11,14 @@ import flights
 import keyed
 import numpy as np
 import pandas as pd
+import ppo
 import pytest
 import safetensors.torch
+import shakespeare
 import streaming
 import torch
 import voice_activity
+from oracle import assert_close, each, row_by_row, widen
 
 
 def test_cartpole(capsys, monkeypatch):
@@ -80,3 +84,83 @@ def test_attention(capsys):
     model = attention.Translator()
     model(*attention.make_examples(5)).square().sum().backward()
     assert all(weight.grad.any() for weight in model.parameters())
+
+
+def test_ppo(capsys, monkeypatch):
+    monkeypatch.setattr(ppo.gymnasium.registry["CartPole-v1"], "max_episode_steps", 20)
+    monkeypatch.setattr(ppo, "EPOCHS", 2)
+    ppo.main(["--steps", "512", "--methods", "scan", "loop"])
+    fused, looped = map(float, re.findall(r"return (\S+)", capsys.readouterr().out))
+    assert 8 < fused == looped <= 20
+
+
+def test_ppo_has_the_loss_and_gradients_of_the_masked_loop(monkeypatch):
+    monkeypatch.setattr(ppo.gymnasium.registry["CartPole-v1"], "max_episode_steps", 20)
+    networks = torch.nn.ModuleList([ppo.Network(2, ppo.scan), ppo.Network(1, ppo.scan)])
+    worlds, states = ppo.Worlds(ppo.AGENTS, 0), (ppo.zeros(ppo.AGENTS),) * 2
+    for _ in range(2):  # the second begins inside episodes
+        rollout, states = ppo.collect(*networks, worlds, states)
+    assert rollout.starts[1:].any() and not rollout.starts[0].all()
+    logits, _ = networks[0](rollout.seen, rollout.states[0], rollout.starts)
+    assert_close(ppo.policy(logits).log_prob(rollout.actions), rollout.log_probs, "the rollout, run again")
+
+    with torch.no_grad():
+        networks[0].head[-1].weight.add_(torch.randn(2, ppo.HIDDEN))  # so that some ratios are clipped
+    looped = copy.deepcopy(networks).double()
+    looped[0].recur = looped[1].recur = ppo.masked_loop
+    loss, expected = ppo.objective(*networks, rollout, 0.2), ppo.objective(*looped, each(widen, rollout), 0.2)
+    (loss + expected).backward()
+    assert_close(loss, expected, "loss")
+    for (name, ours), theirs in zip(networks.named_parameters(), looped.parameters(), strict=True):
+        assert theirs.grad.any()
+        assert_close(ours.grad, theirs.grad, name)
+
+
+@pytest.fixture
+def recite(tmp_path, monkeypatch):
+    """Runs the Lightning example for two epochs of 8 steps. Gives the training and validation losses by step."""
+    for name, size in {"LANES": 3, "CHUNK": 37, "EMBEDDING": 5, "HIDDEN": 19}.items():
+        monkeypatch.setattr(shakespeare, name, size)
+    (tmp_path / "text").write_text("".join(np.random.default_rng(0).choice(["to ", "be ", "or ", "no\n"], 320)))
+
+    def run(folder, *options):
+        shakespeare.main([str(tmp_path / "text"), str(tmp_path / folder), "--epochs", "2", *map(str, options)])
+        log = pd.read_csv(max((tmp_path / folder).glob("version_*/metrics.csv")), index_col="step")
+        return [log[name].dropna().to_dict() if name in log else {} for name in ("loss", "validation")]
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+def test_shakespeare_resumes_with_the_same_losses(recite):
+    training, validation = recite("unbroken")
+    assert list(training) == list(range(16)) and list(validation) == [3, 7, 11, 15]
+    assert training[15] < training[0] and validation[15] < validation[3]
+    # In the first epoch, just before a validation, at an epoch's end, and in the second epoch.
+    for saved in (5, 4, 8, 10):
+        recite(f"saved at {saved}", "--save-every", saved, "--stop-after", saved + 1)
+        resumed = recite(f"saved at {saved}", "--resume")
+        assert resumed[0] == {step: loss for step, loss in training.items() if step >= saved}
+        assert {step: loss for step, loss in resumed[1].items() if step >= saved} == {
+            step: loss for step, loss in validation.items() if step >= saved
+        }
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+def test_shakespeare_is_a_loop_that_detaches_and_never_validates(recite, tmp_path):
+    training, _ = recite("run")
+    torch.manual_seed(0)
+    symbols, lanes, _ = shakespeare.read_text(tmp_path / "text")
+    model = shakespeare.Model(symbols).double()
+    optimizer, zeros = model.configure_optimizers(), tuple(torch.zeros(2, 3, 19).double())
+    state = zeros
+    for step, ((x, following), mask, starts) in enumerate([*lanes, *lanes]):
+        y, state = row_by_row(
+            model.rnn.cell, model.embed(x), each(torch.Tensor.detach, state), zeros, mask=mask, starts=starts
+        )
+        loss = torch.nn.functional.cross_entropy(model.read(y[mask]), following[mask])
+        assert_close(torch.tensor(training[step]), loss, f"step {step}")
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
