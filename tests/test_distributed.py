@@ -169,13 +169,14 @@ def train_on(shards, keys, signal, grad=True):
 
 
 @pytest.mark.parametrize("kind", KEYS)
-@pytest.mark.parametrize(("before", "after"), [(1, 3), (2, 5), (12, 2)])
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 5), (12, 2)])
 def test_resharding_keeps_everything(tmp_path, kind, before, after):
     """Among the shards are empty ones, and ones that have state but no history."""
     cell, keys = Nested(3, HIDDEN).double(), KEYS[kind]
     whole, *shards = (anyrnn.Stateful(cell, history=HISTORY, backend="reference") for _ in range(1 + before + after))
     old, new, paths = shards[:before], shards[before:], [tmp_path / str(rank) for rank in range(before)]
     trained = [key for key in keys if before == 1 or manual.owner(key, before) != manual.owner(keys[0], before)]
+    assert len(trained) > 1
     for some, grad in (([key for key in keys if key not in trained], False), (trained, True), (trained[1:] * 4, True)):
         signal = torch.randn(len(some), 3).double()
         train_on([whole], some, signal, grad), train_on(old, some, signal, grad)
