@@ -199,6 +199,23 @@ def refusal_of_a_sampler():
         return str(error)
 
 
+def refusals_of_wrapped_parts():
+    model, x = Folding("auto"), torch.randn(4, 2, INPUTS)
+    cell, encode, loss = map(DistributedDataParallel, (model.cell, model.encode, model.loss))
+    for call in (
+        lambda: anyrnn.scan(cell, x),
+        lambda: anyrnn.scan(nn.DataParallel(model.cell), x),
+        lambda: anyrnn.Stateful(cell),
+        lambda: anyrnn.fold(cell, stream(0, 0)),
+        lambda: anyrnn.fold(model.cell, stream(0, 0), encode=encode),
+        lambda: anyrnn.fold(model.cell, stream(0, 0), loss=loss),
+    ):
+        try:
+            call()
+        except TypeError as error:
+            yield str(error)
+
+
 def run_manual(rank):
     torch.manual_seed(rank)  # DDP gives all the weights of rank 0
     manual.train(model := manual.Model(), sequences(8, 1, scale=4), LANES)
@@ -229,6 +246,7 @@ def run_stage(folder, rank, ranks):
         found["scan", "bounded", "plain"] = list(run_scan(rank, "plain", backend="fused", memory=BUDGET))
         found["connected"], found["accumulated"] = run_together(rank, True), run_together(rank, False)
         found["manual"] = run_manual(rank)
+        found["wrapped"] = list(refusals_of_wrapped_parts())
     return found
 
 

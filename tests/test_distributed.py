@@ -132,6 +132,10 @@ def test_lanes_refuse_a_distributed_sampler(found):
     assert found[1][0]["sampler"] is None
 
 
+def test_a_wrapped_part_is_refused(found):
+    assert ["wrap the whole model" in message for message in found[RANKS][0]["wrapped"]] == [True] * 6
+
+
 def test_the_manuals_training_loop(found):
     torch.manual_seed(0)  # as rank 0 does
     model = manual.Model().double()

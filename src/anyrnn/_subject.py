@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from anyrnn import _tree
 from anyrnn._capture.environment import uncompiled
@@ -62,7 +63,13 @@ def read_cell(cell: Any) -> nn.Module:
             f"cell must be an nn.Module that takes one step, but is {given}; "
             "put the step in a module's forward(x, state) and pass an instance"
         )
-    return uncompiled(cell)
+    inner = uncompiled(cell)
+    if isinstance(inner, (DataParallel, DistributedDataParallel)):
+        raise TypeError(
+            f"cell must not be wrapped in {type(inner).__name__}, which would hide its initial_state and communicate "
+            "at every step; wrap the whole model, and call anyrnn in its forward"
+        )
+    return inner
 
 
 def read_subject(cell: Any, insist: bool = False, sealed: bool = False) -> Subject:

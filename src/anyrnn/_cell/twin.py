@@ -177,6 +177,11 @@ def _values(module: nn.Module) -> Iterator[tuple[_Place, Any]]:
 def _require_copyable(module: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         raise ValueError("the model has lazy parameters, which cannot be copied for backward; run it once first")
+    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
+        raise TypeError(
+            "fold and memory= run modules again during backward, which DistributedDataParallel does not allow; "
+            "wrap the whole model and not a part of it, and call anyrnn in its forward"
+        )
     if is_caching() and any(map(parametrize.is_parametrized, module.modules())):
         raise ValueError(
             "fold, and memory= on the reference loop, cannot run a parametrised model inside parametrize.cached(), "
