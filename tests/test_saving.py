@@ -1,12 +1,14 @@
 """Snapshots and state files."""
 
 import copy
+import itertools
 import json
 import os
 import pickle
 import random
 import signal
 import stat
+import sys
 from pathlib import Path
 
 import pytest
@@ -243,3 +245,52 @@ def test_a_cell_without_initial_state_keeps_its_precision_and_refuses_another_sh
         rnn.restore(other.snapshot())
     fresh.restore(rnn.snapshot())
     assert torch.equal(fresh.step(torch.ones(5, 2)), rnn.step(torch.ones(5, 2)))
+
+
+@pytest.mark.parametrize("atomically", [True, False])
+def test_a_file_that_changes_at_any_moment_of_a_load(saved, atomically):
+    """Another process saves to it, or begins to copy over it. Mapped memory would then end this one."""
+    rnn, path = saved
+    old = path.read_bytes()
+    rnn.set_state([str(key) for key in range(3000)], torch.randn(3000, 3))
+    rnn.save(path)
+    large, outcomes = path.read_bytes(), set()
+
+    def change(frame, event, _):
+        if frame.f_code.co_filename == state_file.__file__ and next(moments) == moment:
+            (target := path.with_name("draft") if atomically else path).write_bytes(old if atomically else b"")
+            target.replace(path)
+
+    for moment in itertools.count():
+        path.write_bytes(large)
+        moments = itertools.count()
+        sys.setprofile(change)
+        try:
+            rnn.load(path)
+            outcomes.add(len(rnn.keys()))
+        except ValueError as error:
+            outcomes.add("truncated" in str(error))
+        finally:
+            sys.setprofile(None)
+        if next(moments) <= moment:
+            break
+    assert outcomes == {2 if atomically else True, 3003}
+
+
+def test_a_pipe_is_neither_read_nor_replaced(saved, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(ValueError, match="pipe, because it is not a regular file"):
+        saved[0].load(pipe)
+    with pytest.raises(OSError, match="pipe: it is not a regular file"):
+        saved[0].save(pipe)
+    assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize("name", "bool uint8 int8 int16 int32 float16 bfloat16 float64 complex64".split())  # noqa: SIM905
+def test_state_of_every_type_comes_back(name, tmp_path):
+    rnn, fresh = (anyrnn.Stateful(Summing(1)) for _ in range(2))
+    rnn.set_state([1, 2], state := (torch.rand(2, 3).mul(9).to(getattr(torch, name)), torch.zeros(2, 0)))
+    rnn.save(tmp_path / "state")
+    fresh.load(tmp_path / "state")
+    assert same(fresh.state(), state)
+    assert fresh.state()[0].dtype is state[0].dtype

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import safetensors
 import safetensors.torch
@@ -42,6 +43,8 @@ def write_file(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to. It lies in a folder of its own, because the writer may make further files."""
+    if _is_special(path):
+        raise OSError(errno.EINVAL, "it is not a regular file")
     prefix = f".{path.name[:40]}.anyrnn-draft-"
     with _saving_in(path.parent, prefix), tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder:
         draft = Path(folder, "state")
@@ -79,29 +82,41 @@ def _saving_in(folder: Path, prefix: str) -> Iterator[None]:
 
 
 def read_file(path: str | os.PathLike[str]) -> Snapshot:
-    with open(path, "rb") as file:
-        start, size = file.read(9), os.fstat(file.fileno()).st_size
+    """Opens it once and maps nothing, because another process may replace or shorten it meanwhile."""
+    if _is_special(Path(path)):
+        raise Unreadable("it is not a regular file")
+    with open(path, "rb", buffering=0) as file:
+        try:
+            metadata = _read_metadata(file)
+            version = metadata.get("version", "")
+            require_known_format(metadata.get("format"), int(version) if version.isdecimal() else version)
+            file.seek(0)
+            tensors = safetensors.torch.load(file.read())
+            if _checksum(metadata["description"], tensors) != metadata["sha256"]:
+                raise Unreadable("it is corrupt: its checksum does not match")
+            described = json.loads(metadata["description"])
+            return {**described, "format": metadata["format"], "version": int(version), "tensors": tensors}
+        except Unreadable:
+            raise
+        except (safetensors.SafetensorError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+            raise Unreadable(f"it is truncated or corrupt ({error})") from error
+
+
+def _read_metadata(file: BinaryIO) -> Any:
+    start = file.read(9)
     header_bytes = int.from_bytes(start[:8], "little")
-    if len(start) == 9 and start[8:] != b"{":
+    if len(start) == 9 and (start[8:] != b"{" or not header_bytes):
         raise Unreadable("it is corrupt, or not a safetensors file")
     if header_bytes > MAX_HEADER_BYTES:
         raise Unreadable(f"it is corrupt, or not anyrnn's: its header is over the limit of {MAX_HEADER_BYTES >> 20} MB")
-    if len(start) < 9 or size < 8 + header_bytes:
+    if len(start) < 9 or len(header := b"{" + file.read(header_bytes - 1)) < header_bytes:
         raise Unreadable("it is truncated")
-    try:
-        with safetensors.safe_open(path, "pt") as opened:
-            metadata = opened.metadata() or {}
-            version = metadata.get("version", "")
-            require_known_format(metadata.get("format"), int(version) if version.isdecimal() else version)
-            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-        if _checksum(metadata["description"], tensors) != metadata["sha256"]:
-            raise Unreadable("it is corrupt: its checksum does not match")
-        described = json.loads(metadata["description"])
-        return {**described, "format": metadata["format"], "version": int(version), "tensors": tensors}
-    except Unreadable:
-        raise
-    except (safetensors.SafetensorError, KeyError, ValueError, TypeError, RuntimeError) as error:
-        raise Unreadable(f"it is truncated or corrupt ({error})") from error
+    return json.loads(header).get("__metadata__") or {}
+
+
+def _is_special(path: Path) -> bool:
+    """A pipe or a device: to read it might never end, and to save would put a file in its place."""
+    return path.exists() and not path.is_file() and not path.is_dir()
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:

@@ -34,7 +34,8 @@ def write(key: str, code: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, partial = tempfile.mkstemp(dir=folder, suffix=".partial")
+        # With this ending, what a killed process leaves is evicted in its turn.
+        handle, partial = tempfile.mkstemp(dir=folder, suffix=".partial.kernel")
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(_digest(key, code) + code)
@@ -44,4 +45,4 @@ def write(key: str, code: bytes) -> None:
         files = list(folder.glob("*.kernel"))
         if len(files) > MAX_FILES:
             for old in sorted(files, key=os.path.getmtime)[: MAX_FILES // 4]:
-                old.unlink()
+                old.unlink(missing_ok=True)

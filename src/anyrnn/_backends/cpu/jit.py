@@ -31,7 +31,10 @@ def _unlock_after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_after_fork)
+    # A fork waits for another thread's compile. The child would inherit llvmlite's own lock, held for ever.
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_unlock_after_fork
+    )
 
 
 class MachineCode:
@@ -78,7 +81,15 @@ def compile_object(text: str, target: Target) -> bytes:
         passes.add_loop_rotate_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+        _free(passes)
         return bytes(machine.emit_object(module))
+
+
+def _free(passes: Any) -> None:
+    """llvmlite never does: its class inherits an empty `_dispose` ahead of the real one."""
+    if dispose := getattr(getattr(llvm, "NewPassManager", None), "_dispose", None):
+        dispose(passes)
+        passes.detach()
 
 
 def _machine(target: Target) -> Any:
