@@ -3,14 +3,46 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # The version that development uses. The package itself takes any torch from 2.11.
 TORCH = torch==2.13.0
+# The ends of that range. On Linux pip takes CUDA builds of several GB, unless TORCH_INDEX is PyTorch's CPU index.
+OTHER_TORCHES ?= 2.11.0 2.14.1
+TORCH_INDEX ?=
+OTHER_VENVS ?= $(VENV)-torch-
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-long test-huge test-torch test-install lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The soaks and the guard pages at full size.
+test-long: $(VENV)/.installed-dev
+	LONG=1 $(BIN)/python -m pytest -rP tests/test_bad_days.py tests/test_bounds.py
+
+# Tensors past 2^31 elements. It needs 11 GB of memory.
+test-huge: $(VENV)/.installed-dev
+	HUGE=1 $(BIN)/python -m pytest tests/test_huge.py
+
+test-torch: $(addprefix test-torch-,$(OTHER_TORCHES))
+
+test-torch-%:
+	$(PYTHON) -m venv $(OTHER_VENVS)$*
+	$(OTHER_VENVS)$*/bin/pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) torch==$*
+	$(OTHER_VENVS)$*/bin/pip install --quiet torch==$* --editable ".[dev]"
+	$(OTHER_VENVS)$*/bin/python -m pytest -n 2 --dist loadfile
+
+# Installs the last commit outside the checkout, from a wheel and then from a git URL, and runs the demo from each.
+test-install:
+	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; cd "$$away"; unset PYTHONPATH; \
+	$(PYTHON) -m venv venv; \
+	git clone --quiet "$(CURDIR)" source; \
+	venv/bin/pip wheel --quiet --no-deps ./source; \
+	for package in anyrnn-*.whl "git+file://$(CURDIR)"; do \
+		venv/bin/pip install --quiet $(TORCH) "$$package"; \
+		ANYRNN_CACHE_DIR=$$(mktemp -d "$$away/kernels.XXXX") venv/bin/python -m anyrnn demo --seconds 3; \
+		venv/bin/pip uninstall --quiet --yes anyrnn; \
+	done
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,77 @@
+"""Each limit of docs/limits.md that no other test holds: just inside it, and just past it."""
+
+import numpy as np
+import pytest
+import torch
+from cells import Elman
+from oracle import compare
+from torch import nn
+
+import anyrnn
+from anyrnn._backends.cpu import runner
+from anyrnn._state import file as state_file
+
+X = torch.randn(3, 2, 3)
+
+
+def with_table(size):
+    table = np.ones(size, np.uint8)
+    return Elman(shape=lambda z: z * int(table[-1]))
+
+
+def with_values(count):
+    values = [[float(number)] for number in range(count)]
+    return Elman(shape=lambda z: z + values[1][0])
+
+
+def with_literal(size):
+    return Elman(shape=lambda z: z * torch.tensor([0.5] * size)[-1])
+
+
+@pytest.mark.parametrize(
+    ("make", "inside", "past", "reason"),
+    [
+        (with_table, 2**20, 2**20 + 1, "large array.*register that as a buffer"),
+        (with_values, 500, 5001, "more than 5000 Python values"),
+        (with_literal, 4096, 4097, "large constant.*register it as a buffer"),
+    ],
+)
+def test_a_cell_past_a_limit_runs_in_the_loop(make, inside, past, reason):
+    compare(make(inside), X)
+    with pytest.raises(anyrnn.NotFusable, match=reason):
+        anyrnn.scan(make(past), X, backend="fused")
+    with pytest.warns(UserWarning, match=reason):
+        compare(make(past), X, backend="auto")
+
+
+class Wide(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(width))
+
+    def initial_state(self, n):
+        return self.gain.new_zeros(n, len(self.gain))
+
+    def forward(self, x, h):
+        return (h * self.gain + x[:, :1]).tanh()
+
+
+def test_a_step_too_wide_for_kernels_is_staged():
+    cell = Wide(runner.MAX_ROW_BYTES // 4)
+    with pytest.raises(anyrnn.NotFusable, match="more than 1 MB for each row"):
+        anyrnn.scan(cell, X, backend="fused")
+    compare(cell, X, backend="auto")
+
+
+def test_state_with_too_many_tensors_for_a_header_is_not_saved(tmp_path, monkeypatch):
+    rnn, path = anyrnn.Stateful(nn.Identity()), tmp_path / "state"
+    rnn.set_state([1], [torch.ones(1, 1)] * 5)
+    monkeypatch.setattr(state_file, "MAX_HEADER_BYTES", 2000)
+    rnn.save(path)
+    rnn.clear()
+    rnn.set_state([1], [torch.ones(1, 1)] * 10)
+    with pytest.raises(ValueError, match="too many tensors for a file's header"):
+        rnn.save(path)
+    rnn.clear()
+    rnn.load(path)
+    assert len(rnn.state()) == 5
