@@ -72,7 +72,7 @@ def export_onnx(
             draft = Path(folder, target.name)
             _translate(step, _trace(step)).save(draft)
             _check_in_runtime(step, runtime, draft)
-            # Weights beyond protobuf's 2 GB are in a second file, which must be there first.
+            # Very large weights are in a second file, which must be there first.
             for file in sorted(Path(folder).iterdir(), key=draft.__eq__):
                 file.replace(target.with_name(file.name))
 
@@ -259,8 +259,7 @@ def _trace(step: _Step) -> torch.export.ExportedProgram:
     # The first way takes more of Python. Only the second keeps `len(x)` symbolic.
     for strict in (False, True):
         try:
-            flat = replicate(step.flat, lambda tensor: tensor)  # a failed trace may leave fake tensors behind
-            program = torch.export.export(flat, example, dynamic_shapes=shapes, strict=strict)
+            program = torch.export.export(_for_one_trace(step.flat), example, dynamic_shapes=shapes, strict=strict)
         except Exception as error:
             failures.append(error)
             continue
@@ -272,6 +271,16 @@ def _trace(step: _Step) -> torch.export.ExportedProgram:
     else:
         reason = f"torch.export cannot trace it ({first_line(failures[0])})"
     raise _refusal(step.call, reason) from failures[0]
+
+
+def _for_one_trace(flat: _Flat) -> nn.Module:
+    """A failed trace may leave fake tensors behind. Derived weights must pass for parameters."""
+    replica = replicate(flat, lambda tensor: tensor)
+    for module in replica.modules():
+        for name, weight in module._parameters.items():
+            if type(weight) is Tensor:
+                module._parameters[name] = nn.Parameter(weight, requires_grad=False)
+    return replica
 
 
 def _translate(step: _Step, program: torch.export.ExportedProgram) -> Any:
