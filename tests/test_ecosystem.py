@@ -1,0 +1,304 @@
+"""A model around each way into anyrnn, under torch's tools, against the same model as a float64 loop."""
+
+import copy
+import io
+
+import pytest
+import torch
+from oracle import assert_close, row_by_row
+from torch import func, nn
+
+import anyrnn
+from anyrnn._memory import bounded
+
+pytestmark = pytest.mark.filterwarnings("ignore:anyrnn runs", "ignore::DeprecationWarning")
+
+STEPS, ROWS, WIDTH = 5, 3, 3
+LENGTHS = [5, 2, 4]
+STARTS = torch.tensor([[0, 0, 0], [0, 1, 0], [0, 0, 0], [0, 0, 1], [0, 0, 0]], dtype=torch.bool)
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.h0 = nn.Linear(2 * WIDTH, 2 * WIDTH), nn.Parameter(torch.randn(WIDTH))
+
+    def initial_state(self, n):
+        return self.h0.expand(n, -1)
+
+    def forward(self, x, h):
+        gate, new = self.mix(torch.cat([x, h], 1)).chunk(2, 1)
+        return h + gate.sigmoid() * (new.tanh() - h)
+
+
+def loop(cell, x, **options):
+    initial = cell.initial_state(ROWS)
+    return row_by_row(cell, x, initial, initial, **{"lengths": LENGTHS, "starts": STARTS} | options)
+
+
+class Scanning(nn.Module):
+    memory, by_hand = None, False
+
+    def __init__(self):
+        super().__init__()
+        self.encode, self.cell, self.head = nn.Linear(2, WIDTH), Cell(), nn.Linear(WIDTH, 1)
+
+    def forward(self, x):
+        return self.head((self.loop if self.by_hand else self.run)(x)).sin()
+
+    def run(self, x):
+        return anyrnn.scan(self.cell, self.encode(x), lengths=LENGTHS, starts=STARTS, memory=self.memory)[0]
+
+    def loop(self, x):
+        return loop(self.cell, self.encode(x))[0]
+
+
+class Bounded(Scanning):
+    memory = "1MB"
+
+
+@pytest.fixture(autouse=True)
+def _no_whole_tape_under_a_budget(monkeypatch):
+    class Timeline(bounded.Timeline):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.whole_bytes = 1 << 60
+
+    monkeypatch.setattr(bounded, "Timeline", Timeline)
+
+
+class Layer(Scanning):
+    def __init__(self):
+        super().__init__()
+        self.cell = anyrnn.nn.RNN(WIDTH, WIDTH)
+
+    def run(self, x):
+        return self.cell(self.encode(x), lengths=LENGTHS, starts=STARTS)[0]
+
+    def loop(self, x):
+        def step(x, h):
+            layer = self.cell
+            return (x @ layer.weight_ih_l0.T + layer.bias_ih_l0 + h @ layer.weight_hh_l0.T + layer.bias_hh_l0).tanh()
+
+        step.initial_state = lambda n: x.new_zeros(n, WIDTH)
+        return loop(step, self.encode(x))[0]
+
+
+class Stack(Scanning):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = anyrnn.nn.Recurrent(self.cell, reverse_cells=Cell()), nn.Linear(2 * WIDTH, 1)
+
+    run = Layer.run
+
+    def loop(self, x):
+        pairs = (self.cell.cells[0], False), (self.cell.reverse_cells[0], True)
+        return torch.cat([loop(cell, self.encode(x), reverse=reverse)[0] for cell, reverse in pairs], -1)
+
+
+class Folding(Scanning):
+    def run(self, x):
+        chunks = [
+            {"x": x[times].flatten(0, 1), "keys": [2, 0, 1] * len(times), "starts": STARTS[times].flatten()}
+            for times in ([0, 1], [2], [3, 4])
+        ]
+        result = anyrnn.fold(self.cell, chunks, encode=self.encode, loss=lambda y, _: y.square().mean(1))
+        return anyrnn.to_dense(result.keys, result.output + result.state, 3) * result.loss
+
+    def loop(self, x):
+        y, h = loop(self.cell, self.encode(x), lengths=None)
+        return 2 * h[[1, 2, 0]] * y.square().mean(2).sum()
+
+
+class Connected(Scanning):
+    """Begins anew at each call, so that it is a function of its weights."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.cell = anyrnn.Stateful(self.cell, **options)
+
+    def run(self, x):
+        self.cell.clear()
+        with self.cell.connected():
+            first = self.cell(self.encode(x[:4]), keys=torch.tensor([7, 8, 9]), starts=STARTS[:4])
+            self.cell.set_state([8], 2 * self.cell.state([8]))
+            return torch.cat([first, self.cell.step(self.encode(x[4]), keys=[7, 8, 9])[None]])
+
+    def loop(self, x):
+        first, h = loop(self.cell.cell, self.encode(x[:4]), lengths=None)
+        return torch.cat([first, self.cell.cell(self.encode(x[4]), h * torch.tensor([[1], [2], [1]]))[None]])
+
+
+class History(Connected):
+    def __init__(self):
+        super().__init__(history=None)
+        self.encode = nn.ConstantPad1d((0, 1), 0.5)
+
+    def run(self, x):
+        self.cell.clear()
+        calls = [self.cell(self.encode(x[times]), starts=STARTS[times]) for times in ([0, 1], [2, 3])]
+        return torch.cat([*calls, self.cell.step(self.encode(x[4]))[None]])
+
+    def loop(self, x):
+        return loop(self.cell.cell, self.encode(x), lengths=None)[0]
+
+
+STATELESS = [Scanning, Bounded, Layer, Stack]
+ALL = [*STATELESS, Folding, Connected, History]
+
+
+def example(kind):
+    """The model, the same as a float64 loop, and an input."""
+    model = kind()
+    exact = copy.deepcopy(model).double()
+    exact.by_hand = True
+    return model, exact, torch.randn(STEPS, ROWS, 2)
+
+
+def assert_trains_alike(model, exact, x, run=None, tolerance=1e-5):
+    y, expected = (model if run is None else run)(x), exact(x.double())
+    upstream = torch.randn(y.shape)
+    ours = torch.autograd.grad(y, model.parameters(), upstream.to(y.dtype))
+    theirs = torch.autograd.grad(expected, exact.parameters(), upstream.double())
+    for found, wanted in zip((y, *ours), (expected, *theirs), strict=True):
+        assert_close(found, wanted, tolerance=tolerance, floor=0.1)
+
+
+@pytest.mark.parametrize("kind", [*STATELESS, Folding, History])
+def test_compile(kind):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    (model, exact, x), graphs = example(kind), []
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend)
+    assert_trains_alike(model, exact, x, compiled)
+    count = len(graphs)
+    assert_trains_alike(model, exact, -x, compiled)
+    assert count == len(graphs) and any("sin" in graph.code for graph in graphs)
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_autocast(kind):
+    model, exact, x = example(kind)
+    assert_trains_alike(model, exact, x, torch.autocast("cpu")(model), tolerance=0.05)
+    assert_trains_alike(model, exact, x)
+
+
+def of_weights(model):
+    return lambda weights, x: func.functional_call(model, weights, x)
+
+
+def summed(model):
+    return lambda weights, x: func.functional_call(model, weights, x).cos().sum()
+
+
+def each(function, weights):
+    return {name: function(weight) for name, weight in weights.items()}
+
+
+def with_duals(model, weights, x):
+    with torch.autograd.forward_ad.dual_level():
+        duals = each(lambda weight: torch.autograd.forward_ad.make_dual(weight, weight.cos()), weights)
+        return torch.autograd.forward_ad.unpack_dual(of_weights(model)(duals, x))
+
+
+DERIVATIVES = {
+    "grad": lambda model, weights, x: func.grad(summed(model))(weights, x),
+    "jvp": lambda model, weights, x: func.jvp(
+        lambda of: of_weights(model)(of, x), (weights,), (each(torch.cos, weights),)
+    ),
+    "jacrev": lambda model, weights, x: func.jacrev(of_weights(model))(weights, x),
+    "hessian": lambda model, weights, x: func.hessian(summed(model))(weights, x),
+    "duals": with_duals,
+}
+MAPS = {
+    "inputs": lambda model, weights, x: func.vmap(model)(torch.stack([x, -x])),
+    "ensemble": lambda model, weights, x: func.vmap(of_weights(model), (0, None))(
+        each(lambda weight: torch.stack([weight, weight.sin()]), weights), x
+    ),
+    "grad of each sample": lambda model, weights, x: func.vmap(func.grad(summed(model)), (None, 0))(
+        weights, torch.stack([x, -x])
+    ),
+}
+
+
+def assert_transforms_alike(transform, model, exact, x):
+    found, expected = (
+        torch.utils._pytree.tree_leaves(transform(of, each(torch.detach, dict(of.named_parameters())), given))
+        for of, given in ((model, x), (exact, x.double()))
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, floor=0.1)
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+@pytest.mark.parametrize("kind", STATELESS)
+def test_derivatives_of_torch_func(kind, name):
+    assert_transforms_alike(DERIVATIVES[name], *example(kind))
+
+
+@pytest.mark.parametrize("name", MAPS)
+@pytest.mark.parametrize("kind", STATELESS)
+def test_vmap(kind, name):
+    assert_transforms_alike(MAPS[name], *example(kind))
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_gradcheck_and_gradgradcheck_of_the_weights(kind):
+    model, x = kind().double(), torch.randn(STEPS, ROWS, 2).double()
+    weights = each(lambda weight: weight.detach().requires_grad_(), dict(model.named_parameters()))
+
+    def run(*given):
+        return func.functional_call(model, dict(zip(weights, given)), x)
+
+    assert torch.autograd.gradcheck(run, list(weights.values()), fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, list(weights.values()), fast_mode=True)
+
+
+def reloaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+@pytest.mark.parametrize("kind", ALL)
+def test_a_copy_of_a_model_that_has_run_is_on_its_own(kind, duplicate):
+    model, exact, x = example(kind)
+    model(x).sum().backward()
+    twin = duplicate(model)
+    for weight in model.parameters():
+        weight.data.zero_()
+    assert_trains_alike(twin, exact, x)
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_to_after_a_call(kind):
+    model, exact, x = example(kind)
+    model(x)
+    assert_trains_alike(model.to(torch.float64), exact, x.double(), tolerance=1e-6)
+    assert_trains_alike(model.to(torch.float32), exact, x)
+    assert_trains_alike(model.to(torch.bfloat16), exact, x.bfloat16(), tolerance=0.1)
+
+
+@pytest.mark.parametrize("kind", STATELESS)
+def test_built_and_run_on_the_meta_device_and_then_loaded(kind):
+    weights, exact, x = example(kind)
+    with torch.device("meta"):
+        model = kind()
+    y = model(x.to("meta"))
+    y.sum().backward()
+    assert y.is_meta and y.shape == exact(x.double()).shape
+    assert all(weight.grad.shape == weight.shape for weight in model.parameters())
+    model.to_empty(device="cpu").load_state_dict(weights.state_dict())
+    assert_trains_alike(model, exact, x)
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_the_profiler_sees_the_kernels_node(kind):
+    model, exact, x = example(kind)
+    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profile:
+        assert_trains_alike(model, exact, x)
+    node = "_Bounded" if kind is Bounded else "_Scan"
+    assert {node, f"{node}Backward"} <= {event.name for event in profile.events()}
