@@ -60,8 +60,8 @@ def compiling_for(architecture):
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(jit, "launch", compile_only),
-        mock.patch.object(build, "why_no_triton", lambda device: None),
-        mock.patch.object(VerifiedRunner, "fault", lambda *_: None),
+        mock.patch.object(build, "why_no_triton", return_value=None),
+        mock.patch.object(VerifiedRunner, "fault", return_value=None),
     ):
         yield found
 

@@ -3,6 +3,7 @@ import os
 # Test processes run side by side, and a thread that spins while it waits would take another's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+import gpu
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,3 +38,10 @@ def _strict_kernels(monkeypatch):
     monkeypatch.setattr(runner, "WORK_PER_WORKER", 1)
     monkeypatch.setattr(plan, "MIN_WAKINGS_SAVED", 0)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def launched(request):
+    """The GPU kernels that a test has launched. Those of any test are watched."""
+    with gpu.watched() as kernels:
+        yield kernels

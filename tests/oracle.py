@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import gpu
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -15,11 +16,14 @@ from anyrnn._arguments import read_call
 from anyrnn._dispatch import run
 from anyrnn._scan import as_given
 
-BACKENDS = ["fused", "staged", "reference"]
+BACKENDS = ["fused", "staged", "reference", "triton"]
+COMPILED = ["fused", "staged", "triton"]
 
 
 def scan(cell, x, state=None, *, backend, **options):
-    """`anyrnn.scan`, with the staged backend too."""
+    """`anyrnn.scan`, with the staged backend too, and on the GPU for its kernels."""
+    if backend == "triton":
+        return gpu.scan(cell, x, state, backend=backend, **options)
     if backend != "staged":
         return anyrnn.scan(cell, x, state, backend=backend, **options)
     call = read_call(cell, x, state, **options)

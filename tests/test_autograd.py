@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from cells import Elman, LayerNormLSTM, Nested, sequence
-from oracle import assert_close, gradients, random_flags, row_by_row, scan, tensors
+from oracle import COMPILED, assert_close, gradients, random_flags, row_by_row, scan, tensors
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +14,7 @@ import anyrnn
 
 GAIN = torch.ones(5)
 
-compiled = pytest.mark.parametrize("backend", ["fused", "staged"])
+compiled = pytest.mark.parametrize("backend", COMPILED)
 quietly = pytest.mark.filterwarnings("ignore:anyrnn")
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from family_cells import FAMILIES
-from oracle import assert_close, compare, each, random_flags, scan, tensors
+from oracle import COMPILED, assert_close, compare, each, random_flags, scan, tensors
 from torch import nn
 
 import anyrnn
@@ -13,7 +13,7 @@ from anyrnn._capture import registry
 STEPS, ROWS = 21, 5
 
 
-@pytest.mark.parametrize("backend", ["fused", "staged"])
+@pytest.mark.parametrize("backend", COMPILED)
 @pytest.mark.parametrize("name", ["dot-attention", "additive-attention"])
 def test_two_sources(name, backend):
     family = FAMILIES[name](STEPS, ROWS, 19)
@@ -69,7 +69,7 @@ def test_ways_to_attend(name):
     memory, mask = source()
     memory[2] = torch.nan  # of a row that takes no step
     flags = random_flags(6, ROWS) | {"lengths": [6, 3, 0, 6, 1]}
-    for backend in ("fused", "staged"):
+    for backend in COMPILED:
         compare(cell, x, state, context=(memory, mask), backend=backend, floor=0.1, **flags)
 
 
@@ -95,7 +95,7 @@ def test_a_loss_on_the_last_state_and_its_second_derivative(steps):
         assert_close(ours, theirs, tolerance=3e-5)
 
 
-@pytest.mark.parametrize("backend", ["fused", "staged"])
+@pytest.mark.parametrize("backend", COMPILED)
 @pytest.mark.parametrize("attend", [additive, convolved])
 def test_a_loss_on_the_last_state_with_boundaries(attend, backend):
     cell, x, flags = Decoder(attend), torch.randn(9, ROWS, 3, requires_grad=True), random_flags(9, ROWS)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from cells import Elman
 from family_cells import FAMILIES
-from oracle import assert_close, compare, random_flags
+from oracle import COMPILED, assert_close, compare, random_flags
 from torch import nn
 from torch.nn.utils import prune
 
@@ -18,7 +18,7 @@ import anyrnn
 @pytest.mark.parametrize("name", ["embedding", "on-lstm", "slstm", "mlstm", "spiking", "conv-encoder"])
 def test_family(name):
     family = FAMILIES[name](6, 5, 36)
-    for backend in ("fused", "staged"):
+    for backend in COMPILED:
         compare(family.cell, family.x, backend=backend, **random_flags(6, 5))
 
 
@@ -66,12 +66,12 @@ class Clockwork(nn.Module):
         return scores, (torch.stack([low, high], 1), clock + 1, scores.argmax(1))
 
 
-@pytest.mark.parametrize("backend", ["fused", "staged"])
+@pytest.mark.parametrize("backend", COMPILED)
 def test_counters_lookups_and_tied_weights(backend):
     compare(Clockwork(), torch.randn(9, 5, 3), backend=backend, **random_flags(9, 5))
 
 
-@pytest.mark.parametrize("backend", ["fused", "staged"])
+@pytest.mark.parametrize("backend", COMPILED)
 @pytest.mark.parametrize("wrong", [-1, 1000, 1 << 40])
 def test_a_token_out_of_range_is_an_error_only_where_it_is_read(backend, wrong):
     family = FAMILIES["embedding"](6, 5, 36)

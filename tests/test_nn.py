@@ -62,7 +62,7 @@ def assert_alike(ours, theirs, run_ours, run_theirs, *arguments):
         upstream = upstream or [torch.randn(leaf.shape) for leaf in results]
         sides.append(results + gradients(results, upstream, [*tensors(given), *layer.parameters()]))
     for position, (found, expected) in enumerate(zip(*sides, strict=True)):
-        assert_close(found, expected, f"tensor {position}")
+        assert_close(found if found is None else found.cpu(), expected, f"tensor {position}")
 
 
 def call(layer, *arguments):
@@ -413,7 +413,7 @@ def test_lengths_where_kernels_cannot_serve(kind, options, sweeps, monkeypatch):
     turn(ours, x)[:, 2] = torch.nan
     assert ours.bfloat16()(x.bfloat16(), lengths=lengths)[0].isfinite().all()
     theirs.load_state_dict(ours.float().state_dict())
-    monkeypatch.setattr(anyrnn._nn.layers, "prefers_packing", lambda _: True)
+    monkeypatch.setattr(anyrnn._nn.layers, "prefers_packing", lambda *_: True)
     assert_alike(
         ours,
         theirs,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from cells import Elman
 from families import loop
 from family_cells import FAMILIES
-from oracle import assert_close, random_flags, scan, tensors
+from oracle import COMPILED, assert_close, random_flags, scan, tensors
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -36,7 +36,7 @@ def scanning(backend, **options):
     return lambda cell, x: scan(cell, x, backend=backend, **options)
 
 
-@pytest.mark.parametrize("backend", ["fused", "staged"])
+@pytest.mark.parametrize("backend", COMPILED)
 @pytest.mark.parametrize("name", ["dropout", "zoneout", "dropconnect"])
 def test_family(name, backend):
     family = FAMILIES[name](STEPS, ROWS, 19)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cells import Elman
-from oracle import compare
+from oracle import COMPILED, compare
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -215,7 +215,7 @@ EXPRESSIONS = {
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_expression(name):
     cell, x = Elman(3, 19, EXPRESSIONS[name]), torch.randn(3, 5, 3)
-    for backend in ("fused", "staged"):
+    for backend in COMPILED:
         compare(cell, x, torch.randn(5, 19), backend=backend)
 
 
@@ -281,7 +281,7 @@ USES_OF_WEIGHTS = {
 @pytest.mark.parametrize("name", USES_OF_WEIGHTS)
 def test_use_of_weights(name):
     cell, x = Weighted(USES_OF_WEIGHTS[name]), torch.randn(3, 5, 3)
-    for backend in ("fused", "staged"):
+    for backend in COMPILED:
         compare(cell, x, torch.randn(5, 6), backend=backend)
 
 

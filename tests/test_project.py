@@ -16,8 +16,9 @@ ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = """
-    _errors _tree _layout _flags _cell _reference _compiler _capture _backends _autograd _memory _subject _frozen
-    _packed _arguments _dispatch _scan _inspect _export _state _fold _lanes cells _nn data nn _demo __main__ __init__
+    _errors _tree _transfer _layout _flags _cell _reference _compiler _capture _backends _autograd _memory _subject
+    _frozen _packed _arguments _dispatch _scan _inspect _export _state _fold _lanes cells _nn data nn _demo
+    __main__ __init__
 """.split()  # noqa: SIM905
 
 

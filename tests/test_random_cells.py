@@ -73,14 +73,14 @@ def test_every_backend_agrees_with_the_float64_loop(seed):
     cell, x, context = RandomCell(choose, width), torch.randn(steps, rows, width), torch.randn(rows, length, width)
     options = {name: value for name, value in random_flags(steps, rows).items() if choose.random() < 0.5}
     options |= {name: choose.random() < 0.3 for name in ("reverse", "batch_first")}
-    kernels = "fused" if all(op in OPS for op, *_ in cell.program) else "auto"
-    for backend in (kernels, "staged", "reference"):
+    kernels = ["fused", "triton"] if all(op in OPS for op, *_ in cell.program) else ["auto"]
+    for backend in (*kernels, "staged", "reference"):
         compare(cell, x, context=context, backend=backend, floor=0.1, tolerance=3e-5, **options)
 
     # A loss on one result alone has a backward of its own.
     options.pop("batch_first")
     chosen, sources, found = choose.randrange(len(cell.results)), [x, context, *cell.parameters()], []
-    for backend in ("reference", kernels, "staged"):
+    for backend in ("reference", *kernels, "staged"):
         results = tensors(scan(cell, x.requires_grad_(), context=context.requires_grad_(), backend=backend, **options))
         found.append(gradients([results[chosen]], [results[chosen].detach().cos()], sources))
         for ours, theirs in zip(found[-1], found[0]):

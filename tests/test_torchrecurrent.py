@@ -21,6 +21,7 @@ def test_a_cell_fuses(name):
         for weight in cell.parameters():  # many start as 0 or 1, which would hide mistakes
             weight.add_(torch.randn_like(weight), alpha=0.05)
     compare(cell, torch.randn(9, 5, inputs), backend="fused", **random_flags(9, 5))
+    compare(cell, torch.randn(4, 3, inputs), backend="triton", **random_flags(4, 3))
 
 
 def test_the_benchmark_agrees_with_the_layers(capsys):

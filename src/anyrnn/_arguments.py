@@ -127,7 +127,9 @@ def read_sequences(
     leaves = [leaf.transpose(0, 1) for leaf in leaves] if batch_first else leaves
     steps, rows = leaves[0].shape[:2]
     reverse = read_switch(reverse, "reverse")
-    grid = read_grid(steps, rows, leaves[0].device, reverse, batch_first, lengths, mask=mask, starts=starts, detach=detach)
+    grid = read_grid(
+        steps, rows, leaves[0].device, reverse, batch_first, lengths, mask=mask, starts=starts, detach=detach
+    )
     return _with_context(leaves, x_structure, context, grid)
 
 

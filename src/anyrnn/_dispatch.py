@@ -170,6 +170,10 @@ def _with_weights_derived(call: Call, backend: str) -> Call:
     return call
 
 
+def is_for_gpu(backend: str, device: torch.device) -> bool:
+    return backend == "triton" or device.type != "cpu"
+
+
 def _capture(call: Call, backend: str) -> Capture:
     operands, weights = call.operands, call.recognised.weights
     if call.recognised.unsettled:
@@ -179,7 +183,7 @@ def _capture(call: Call, backend: str) -> Capture:
         )
     device = operands.inputs[0].device
     tensors = weights + operands.inputs + operands.state + operands.initial
-    on_gpu = backend == "triton" or device.type != "cpu"
+    on_gpu = is_for_gpu(backend, device)
     if obstacle := call.recognised.profile.obstacle or find_obstacle(tensors, device, on_gpu):
         raise NotFusable(obstacle)
     grad = torch.is_grad_enabled()

@@ -15,9 +15,11 @@ def read_grid(
 ) -> Grid:
     """`flags` are the mask, starts and detach."""
     held = _held(steps, rows, device, batch_first, lengths, flags) if may_hold(device) else {}
-    arrays = [None if "lengths" in held else read_lengths(lengths, steps, rows)]
-    arrays += [None if name in held else read_flags(of, name, steps, rows, batch_first) for name, of in flags.items()]
-    grid = (DeviceGrid if held else Grid)(steps, rows, *arrays, reverse, batch_first)  # type: ignore[arg-type, call-arg]
+    grid = (DeviceGrid if held else Grid)(steps, rows, reverse=reverse, batch_first=batch_first)
+    grid.lengths = None if "lengths" in held else read_lengths(lengths, steps, rows)
+    for name, given in flags.items():
+        if given is not None and name not in held:
+            setattr(grid, name, read_flags(given, name, steps, rows, batch_first))
     if isinstance(grid, DeviceGrid):
         grid.hold(held)
     return grid
@@ -27,23 +29,25 @@ def may_hold(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 
 
+def lies_on(device: torch.device, value: Any, shape: tuple[int, ...]) -> bool:
+    """It can stay on that device. What is wrong in shape or type is left for the host's checks."""
+    plain = may_hold(device) and type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    return plain and value.device == device and value.shape == shape and not value.is_complex()
+
+
 def _held(
     steps: int, rows: int, device: torch.device, batch_first: bool, lengths: Any, flags: dict[str, Any]
 ) -> dict[str, Held]:
-    """What is wrong in shape or type is left for the host's checks."""
-
-    def lies_there(value: Any, shape: tuple[int, ...]) -> bool:
-        plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
-        return plain and value.device == device and value.shape == shape and not value.is_complex()
-
     def hold_flags(name: str, given: torch.Tensor) -> Held:
         bools = given if given.dtype is torch.bool else given != 0
         is_valid = (lambda: True) if bools is given else promised((bools == given).all())
-        return Held(bools.T if batch_first else bools, lambda: read_flags(given, name, steps, rows, batch_first), is_valid)
+        return Held(
+            bools.T if batch_first else bools, lambda: read_flags(given, name, steps, rows, batch_first), is_valid
+        )
 
     shape = (rows, steps) if batch_first else (steps, rows)
-    held = {name: hold_flags(name, of.detach().clone()) for name, of in flags.items() if lies_there(of, shape)}
-    if lies_there(lengths, (rows,)) and not lengths.is_floating_point() and lengths.dtype is not torch.bool:
+    held = {name: hold_flags(name, of.detach().clone()) for name, of in flags.items() if lies_on(device, of, shape)}
+    if lies_on(device, lengths, (rows,)) and not lengths.is_floating_point() and lengths.dtype is not torch.bool:
         given = lengths.to(torch.int64, copy=True)
         clamped = given.clamp(0, steps)
         held["lengths"] = Held(clamped, lambda: read_lengths(given, steps, rows), promised((clamped == given).all()))

@@ -68,7 +68,7 @@ class VerifiedRunner:
         layout = Grid(STEPS, ROWS, np.array([STEPS, STEPS - 1, STEPS]), starts=np.eye(STEPS, ROWS, 1, np.bool_))
 
         def sequence(slot: Slot, signed: bool = False) -> Tensor:
-            return sampler.rows(slot, STEPS * ROWS, signed).unflatten(0, layout.shape)
+            return sampler.rows(slot, STEPS * ROWS, signed).view(STEPS, ROWS, *slot.features)
 
         count = len(signature.inputs) - signature.constants
         constants = [sampler.rows(slot, ROWS) for slot in signature.inputs[count:]]

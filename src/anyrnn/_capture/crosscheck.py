@@ -59,6 +59,8 @@ def crosscheck(
         with signature.casting():
             stepped = take_step(run.cell, signature.form, inputs, state)
         results = stepped.outputs + stepped.state
+        if [leaf.dtype for leaf in results] != [node.dtype for node in step.outputs + step.next_state]:
+            return False
         upstream_nodes = step.output_grads + step.next_state_grads
         upstream = [
             sampler.rows(Slot.of(leaf), count, True) if node else None for node, leaf in zip(upstream_nodes, results)

@@ -1,5 +1,6 @@
 """A torch mode above autograd, for what a cell does that never reaches the dispatcher."""
 
+import functools
 import sys
 import types
 from collections.abc import Sequence
@@ -7,13 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from anyrnn._capture.environment import autocast_dtype
 from anyrnn._capture.frames import is_users
 from anyrnn._capture.recorder import Recorder
+from anyrnn._cell.layers import advance
 
 
 class Interceptor(TorchFunctionMode):
@@ -41,8 +45,9 @@ class Interceptor(TorchFunctionMode):
     _ATTENDS = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
     _ASKS_AUTOGRAD = (Tensor.requires_grad.__get__, Tensor.grad_fn.__get__)  # type: ignore[attr-defined, union-attr]
 
-    def __init__(self, recorder: Recorder, stand_ins: dict[int, Tensor]) -> None:
+    def __init__(self, recorder: Recorder, stand_ins: dict[int, Tensor], on_gpu: bool) -> None:
         super().__init__()
+        self._respelled = _RESPELLED | _ON_GPU if on_gpu else _RESPELLED
         self._recorder = recorder
         self._stand_ins = stand_ins  # by the id of a constant in a closure or a global
 
@@ -62,10 +67,10 @@ class Interceptor(TorchFunctionMode):
                 return func(*args, **kwargs or {})
         if func in self._CHECKS_APART:  # a check of its own has no result, and would be lost
             return self._CHECKS_APART[func](*args, **kwargs or {}, check_errors=True)[0]
-        if func is torch.lstm:  # so is oneDNN's
+        if func is torch.lstm and func not in self._respelled:  # so is oneDNN's
             with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
                 return func(*args, **kwargs or {})
-        return _RESPELLED.get(func, func)(*args, **kwargs or {})
+        return self._respelled.get(func, func)(*args, **kwargs or {})
 
 
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -81,4 +86,23 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     return input.new_zeros(*input.shape, num_classes).scatter(-1, input.unsqueeze(-1), 1)
 
 
+def _gated_cell(mode: str, x: Tensor, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    state = hx if mode == "LSTM" else [hx]
+    if x.is_cuda and (dtype := autocast_dtype(x.device)):
+        state = [leaf.to(dtype) for leaf in state]
+    following = advance(mode, x, state, w_ih, w_hh, b_ih, b_hh, None)
+    return following if mode == "LSTM" else following[0]
+
+
+def _layer(name: str, *args: Any) -> Any:
+    op = getattr(torch.ops.aten, name)
+    return decomposition_table[op.data if isinstance(args[3], (list, tuple)) else op.input](*args)
+
+
+# There, these are single opaque ops.
+_ON_GPU = {
+    torch.lstm_cell: functools.partial(_gated_cell, "LSTM"),
+    torch.gru_cell: functools.partial(_gated_cell, "GRU"),
+    **{getattr(torch, name): functools.partial(_layer, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+}
 _RESPELLED: dict[Any, Any] = {functional.one_hot: _one_hot, functional.bilinear: _bilinear}

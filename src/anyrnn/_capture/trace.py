@@ -49,7 +49,8 @@ def trace(cell: nn.Module, weights: dict[str, Tensor], signature: Signature, row
             }
             # Otherwise the gradient of a write to a view is spelled with `as_strided`.
             with recorder, FunctionalTensorMode(), _force_original_view_tracking(True):
-                result = tracer.run(run.cell, dict(zip(weights, stand_ins.values())), Interceptor(recorder, outside))
+                interceptor = Interceptor(recorder, outside, signature.on_gpu)
+                result = tracer.run(run.cell, dict(zip(weights, stand_ins.values())), interceptor)
     except NotFusable as refusal:
         raise recorder.refusal or refusal from None
     except Exception as error:

@@ -56,7 +56,7 @@ class _Stack(_Step):
         for depth in range(self.layers):
             x = functional.dropout(x, self.dropout) if depth and self.dropout else x
             weights = [self._parameters[f"{name}_l{depth}"] for name in _WEIGHTS]
-            following.append(_advance(self.mode, x, [leaf[:, depth] for leaf in leaves], *weights))
+            following.append(advance(self.mode, x, [leaf[:, depth] for leaf in leaves], *weights))
             x = following[-1][0]
         stacked = tuple([torch.stack(parts, 1) for parts in zip(*following)])
         return x, stacked if self.mode == "LSTM" else stacked[0]
@@ -90,10 +90,10 @@ class Direction(nn.Module):
         return tuple([weight.new_zeros(n, size) for size in sizes])
 
     def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return _advance(self.mode, x, state, *[self._parameters.get(name) for name in _WEIGHTS])
+        return advance(self.mode, x, state, *[self._parameters.get(name) for name in _WEIGHTS])
 
 
-def _advance(mode: str, x: Tensor, state: Sequence[Tensor], *weights: Any) -> tuple[Tensor, ...]:
+def advance(mode: str, x: Tensor, state: Sequence[Tensor], *weights: Any) -> tuple[Tensor, ...]:
     w_ih, w_hh, b_ih, b_hh, w_hr = weights
     from_x, from_h = functional.linear(x, w_ih, b_ih), functional.linear(state[0], w_hh, b_hh)
     if mode == "LSTM":

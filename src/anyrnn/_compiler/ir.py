@@ -138,16 +138,26 @@ class Draw(NamedTuple):
 
     node: Node
     method: str
-    args: tuple[float, ...]
+    args: tuple[Any, ...]
     outer: int = 1  # the product of the sizes that come before the rows in the memory that torch would fill
 
     def fill(self, target: torch.Tensor) -> torch.Tensor:
         if self.outer == 1:
-            getattr(target, self.method)(*self.args)
+            self._draw(target)
         else:
             turned = target.view(len(target), self.outer, -1).transpose(0, 1)
-            turned.copy_(getattr(target.new_empty(turned.shape), self.method)(*self.args))
+            turned.copy_(self._draw(target.new_empty(turned.shape)))
         return target
+
+    def _draw(self, target: torch.Tensor) -> torch.Tensor:
+        """On a GPU, two ops have kernels of their own, which draw other numbers than `bernoulli_(p)` does."""
+        match self.method, self.args:
+            case "dropout", (p, dtype):
+                return target.copy_(torch.native_dropout(torch.empty_like(target, dtype=dtype), p, True)[1])
+            case "bernoulli", (p, dtype):
+                return target.bernoulli_(torch.full_like(target, p, dtype=dtype))
+        drawn: torch.Tensor = getattr(target, self.method)(*self.args)
+        return drawn
 
 
 @dataclass(frozen=True)

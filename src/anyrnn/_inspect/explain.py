@@ -82,7 +82,10 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
         kept = kernels[0].tape_bytes_per_token + sum(node.nbytes for node in program.tape if node not in cores[0].tape)
     if isinstance(core, TritonRunner):
         plans = list(map(core.plan, cores))
-        code, cores = "\n\n".join(kernel.text for plan in plans for kernel in plan.kernels), [plan.sweep for plan in plans]
+        code, cores = (
+            "\n\n".join(kernel.text for plan in plans for kernel in plan.kernels),
+            [plan.sweep for plan in plans],
+        )
     if capture.signature.differentiable:
         kept += sum(draw.node.nbytes for draw in program.step.noise if draw.node.kind is Kind.ROW)
     form = call.form

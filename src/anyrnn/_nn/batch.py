@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn._errors import describe
-from anyrnn._flags import read_event_flags, read_flags, to_array
+from anyrnn._flags import lies_on, read_event_flags, read_flags, to_array
 from anyrnn._packed import data_of, is_unpadded, read_index, read_packed_flags
 
 
@@ -29,7 +29,13 @@ class Batch(NamedTuple):
             flags = {name: None if of is None else of[:, None] for name, of in columns.items()}
         else:
             steps, rows = self.x.shape[:2]
-            flags = {name: read_flags(of, name, steps, rows, self.batch_first) for name, of in flags.items()}
+
+            def turned(name: str, of: Any) -> Any:
+                if lies_on(self.x.device, of, (rows, steps) if self.batch_first else (steps, rows)):
+                    return of.T if self.batch_first else of
+                return read_flags(of, name, steps, rows, self.batch_first)
+
+            flags = {name: turned(name, of) for name, of in flags.items()}
         return {"lengths": lengths, **flags}
 
     def as_given(self, y: Any, state: tuple[Tensor, ...]) -> tuple[Any, Any]:

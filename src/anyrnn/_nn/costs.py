@@ -15,6 +15,9 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from anyrnn._backends.build import why_no_triton
+from anyrnn._backends.triton.plan import MAX_LOOP_WEIGHTS
+
 # Sizes are counted in the weights of one direction at one depth, which is also its multiply-adds for each token.
 _GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 # Beyond this, torch gains by dividing one row's product among threads, so each of ours must have several rows.
@@ -26,6 +29,17 @@ ONEDNN_STEPS, ONEDNN_TOKENS, ONEDNN_WIDEST = 16, 1536, 1 << 19
 TRAINING_STEPS, INFERENCE_STEPS = 10, 24
 # Beside so many multiply-adds, the fixed cost no longer counts.
 MUCH_WORK = 40_000_000
+
+
+def gpu_kernels_win(layer: nn.RNNBase, x: torch.Tensor) -> bool:
+    """For a call with lengths or flags, which cuDNN takes only as packed rows. Any other call is cuDNN's.
+
+    One launch for the whole loop, with the flags on the device, beats packing on the host and a launch for each step.
+    A wider loop takes such launches too, and gains nothing. `benchmarks/gpu_speed.py` times both ways.
+    """
+    weights = (_GATES[layer.mode] * layer.hidden_size) * (layer.proj_size or layer.hidden_size)
+    weights += layer.proj_size * layer.hidden_size
+    return weights <= MAX_LOOP_WEIGHTS and x.dtype is not torch.float64 and why_no_triton(x.device) is None
 
 
 def kernels_win(layer: nn.RNNBase, input: Any) -> bool:

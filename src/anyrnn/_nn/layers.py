@@ -16,10 +16,12 @@ from torch.utils.data import get_worker_info
 from anyrnn._capture.environment import find_obstacle
 from anyrnn._cell.layers import STOCK_FORWARDS, has_hooks
 from anyrnn._errors import NotFusable
+from anyrnn._flags import read_grid
 from anyrnn._nn import costs
 from anyrnn._nn.batch import read_batch
 from anyrnn._nn.directions import scan_directions
 from anyrnn._nn.packing import prefers_packing, run_packed
+from anyrnn._nn.pieces import run_pieces
 from anyrnn._nn.stack import uncompiled_call
 
 _DENSE = (Tensor, nn.Parameter)
@@ -133,11 +135,14 @@ def _as_one_node(layer: nn.RNNBase, input: Any, hx: Any, **flags: Any) -> Any:
 
 
 def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> tuple[Any, Any]:
-    packs = mask is None and starts is None and prefers_packing(input)
+    only_lengths, forward = mask is None and starts is None, super(_Layer, layer).forward
+    packs = prefers_packing(layer, input, only_lengths)
     weights, batch = [] if packs else _weights(layer), read_batch(layer, input, hx)
     flags = batch.time_first(lengths=lengths, mask=mask, starts=starts)
+    if packs and only_lengths:
+        return batch.as_given(*run_packed(layer, forward, batch.x, batch.state, flags["lengths"]))
     if packs:
-        results = run_packed(layer, super(_Layer, layer).forward, batch.x, batch.state, flags["lengths"])
-    else:
-        results = scan_directions(layer, weights, batch.x, batch.state, "auto", **flags)
-    return batch.as_given(*results)
+        grid = read_grid(batch.x.shape[0], batch.x.shape[1], batch.x.device, False, False, **flags)
+        if grid.counts().any():
+            return batch.as_given(*run_pieces(layer, forward, batch.x, batch.state, grid))
+    return batch.as_given(*scan_directions(layer, weights or _weights(layer), batch.x, batch.state, "auto", **flags))

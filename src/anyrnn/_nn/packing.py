@@ -1,4 +1,4 @@
-"""`lengths=` through torch's own op on a packed sequence, where there are no kernels."""
+"""`lengths=` through torch's own op on a packed sequence, where that is the faster way."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +9,18 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from anyrnn._capture.environment import in_forward_mode, in_transform
 from anyrnn._flags import read_lengths
+from anyrnn._nn.costs import gpu_kernels_win
 from anyrnn._packed import is_unpadded
 
 
-def prefers_packing(x: Any) -> bool:
+def prefers_packing(layer: nn.RNNBase, x: Any, only_lengths: bool) -> bool:
     """Also under a tracer, which would take the lengths of a scan for constants."""
     if not isinstance(x, Tensor) or is_unpadded(x) or x.is_meta or not x.numel() or in_transform() or in_forward_mode():
         return False
     traced: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return not x.is_cpu or x.itemsize < 4 or torch.is_autocast_enabled("cpu") or traced
+    if only_lengths and (traced or (x.is_cpu and (x.itemsize < 4 or torch.is_autocast_enabled("cpu")))):
+        return True
+    return not x.is_cpu and not traced and not gpu_kernels_win(layer, x)
 
 
 def run_packed(

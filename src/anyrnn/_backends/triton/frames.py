@@ -77,10 +77,12 @@ class Loop:
     def whole(self, work: Work) -> Kernel:
         source = self._begin()
         lines = source.lines
-        lines.add("source = row", "steps = tl.max(length)", "step = steps - 1" if self._backward else "step = steps * 0")
+        lines.add(
+            "source = row", "steps = tl.max(length)", "step = steps - 1" if self._backward else "step = steps * 0"
+        )
         self._locate(source, "step", "next_")
-        # A `for` could be pipelined, which would move loads ahead of the barrier.
-        with lines.under("while step >= 0" if self._backward else "while step < steps"):
+        # Pipelining would move loads ahead of the barrier.
+        with lines.under("for turn in turns(steps, num_stages=1, disable_licm=True)"):
             lines.add("token = next_token", "mark = next_mark")
             self._locate(source, f"(step {self._onward} 1)", "next_")  # early, to hide the wait for it
             self._run(source, work)

@@ -1,6 +1,7 @@
-"""What Triton's interpreter lacks: the device's math library, and arithmetic in bfloat16."""
+"""What Triton's interpreter lacks: the device's math library, bfloat16, and with new NumPy a loop to a bound."""
 
 import contextlib
+import dataclasses
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -25,8 +26,15 @@ def is_on() -> bool:
 
 @contextlib.contextmanager
 def running() -> Iterator[None]:
+    """Without checks for overflow, which take a third of the time and are only reported when debugging."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
     with _lock, np.errstate(all="ignore"):
-        yield
+        options, builder.options = builder.options, dataclasses.replace(builder.options, sanitize_overflow=False)
+        try:
+            yield
+        finally:
+            builder.options = options
 
 
 def _tile(values: Tensor, dtype: Any) -> Any:
@@ -55,5 +63,10 @@ def _dot(left: Any, right: Any, total: Any, input_precision: str) -> Any:
     return tl.dot(left, right, total, input_precision=input_precision)
 
 
+def _turns(count: Any, **_: Any) -> range:
+    return range(count.handle.data.item())
+
+
 _MATH = {name: _by_torch(getattr(torch, name)) for name in (*FUNCTIONS, "floor", "ceil", "trunc")}
-NAMES = {"math": types.SimpleNamespace(**_MATH, rint=_by_torch(torch.round)), "narrow": _narrow, "dot": _dot}
+_MATH["rint"] = _by_torch(torch.round)
+NAMES = {"math": types.SimpleNamespace(**_MATH), "narrow": _narrow, "dot": _dot, "turns": _turns}

@@ -48,7 +48,7 @@ def load(text: str) -> Any:
     """Sizes are not specialised on, so that a new T or B compiles nothing."""
     if interpreter.is_on():
         return _define(text, interpreter.NAMES)
-    names = {"math": libdevice, "dot": tl.dot, "narrow": _define(_NARROW, {})}
+    names = {"math": libdevice, "dot": tl.dot, "turns": tl.range, "narrow": _define(_NARROW, {})}
     return _define(text, names, do_not_specialize=NUMBERS)
 
 

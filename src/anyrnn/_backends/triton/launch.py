@@ -16,6 +16,8 @@ from anyrnn._compiler.compound import failure
 from anyrnn._compiler.evaluate import Values
 from anyrnn._compiler.ir import Node
 
+allocate = torch.empty
+
 
 class Launch:
     def __init__(self, plan: Plan, walk: Walk, shared: Values, learns: bool = False) -> None:
@@ -72,7 +74,7 @@ class Launch:
             zeroed = True
             self._zero_where_idle.add(node)
         shape = (walk.tokens if buffer.at == "token" else walk.rows, node.size)
-        return (torch.zeros if zeroed else torch.empty)(shape, dtype=buffer.dtype, device=walk.device)
+        return (torch.zeros if zeroed else allocate)(shape, dtype=buffer.dtype, device=walk.device)
 
     def _matrix(self, product: Node) -> Tensor:
         return self._shared[product.args[1]].reshape(product.params[1:])

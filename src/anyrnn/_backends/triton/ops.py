@@ -99,16 +99,11 @@ def rounded(value: str, dtype: torch.dtype) -> str:
     return from_memory(to_memory(value, dtype), dtype) if dtype in HALVES else value
 
 
-def exactly(op: str, dtype: torch.dtype, *args: str) -> str:
-    """`dtype` is that of the (last) operand."""
-    return _TABLES[dtype][op].format(*args)
-
-
 def pointwise(node: Node, *args: str) -> str:
     dtype = node.args[-1].dtype
     if node.op == "cast":
         return _cast(args[0], dtype, node.dtype)
-    value = exactly(node.op, dtype, *args)
+    value = _TABLES[dtype][node.op].format(*args)
     return value if node.op in _EXACT else rounded(value, dtype)
 
 
@@ -130,15 +125,22 @@ def full(shape: tuple[int, ...], value: float, dtype: torch.dtype) -> str:
     return f"tl.full({shape}, {bits}, tl.int32).to(tl.float32, bitcast=True)"
 
 
-def neutral(op: str, dtype: torch.dtype) -> float:
-    """The number that the pointwise `op` leaves others unchanged by."""
-    if op in ("add", "mul"):
-        return int(op == "mul")
-    if dtype is torch.bool:
-        return op == "minimum"
-    if dtype.is_floating_point:
-        return math.inf if op == "minimum" else -math.inf
-    return torch.iinfo(dtype).max if op == "minimum" else torch.iinfo(dtype).min
+def combiner(node: Node) -> str:
+    """The pointwise op that joins two terms of a reduction."""
+    return {**REDUCTIONS, **RUNNING, "put": "add"}[node.op]
+
+
+def combined(node: Node, left: str, right: str) -> str:
+    return _TABLES[node.dtype][combiner(node)].format(left, right)
+
+
+def neutral(node: Node, shape: tuple[int, ...]) -> str:
+    """Terms that leave a reduction unchanged."""
+    op, dtype = combiner(node), node.dtype
+    if op in ("add", "mul") or dtype is torch.bool:
+        return full(shape, op in ("mul", "minimum"), dtype)
+    least, most = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return full(shape, most if op == "minimum" else least, dtype)
 
 
 def reduced(op: str, dtype: torch.dtype, tile: str, axis: int) -> str:

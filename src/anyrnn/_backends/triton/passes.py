@@ -15,10 +15,10 @@ from anyrnn._compiler.ops import POINTWISE, REDUCTIONS, RUNNING
 
 
 class Split(NamedTuple):
-    """A row's elements as `[outer, count, inner]`, to be combined along the middle."""
+    """A row's elements as `[outer, length, inner]`, to be combined along the middle."""
 
     outer: int
-    count: int  # type: ignore[assignment]
+    length: int
     inner: int
 
     @property

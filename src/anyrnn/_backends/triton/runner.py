@@ -68,7 +68,9 @@ class TritonRunner:
         learns: bool = False,
     ) -> tuple[Launch, Values]:
         plan = self.plan(sweep)
-        shared = self._evaluators[sweep][0]({node: weights[node.params[1]].reshape(node.shape) for node in sweep.weights})
+        shared = self._evaluators[sweep][0](
+            {node: weights[node.params[1]].reshape(node.shape) for node in sweep.weights}
+        )
         launch = Launch(plan, walk, shared, learns)
         for node, (role, position) in sweep.inputs.items():
             launch.give(of_tokens(node), walk.flat(roles[role][position]))
@@ -101,7 +103,7 @@ class TritonRunner:
     ) -> Gradients:
         walk: Walk = tape.plan
         learned = [at for at, leaf in enumerate(operands.initial) if leaf.requires_grad and at in sweep.carry]
-        roles = {"inputs": operands.inputs, "output_grads": upstream.outputs}
+        roles: dict[str, Sequence[Any]] = {"inputs": operands.inputs, "output_grads": upstream.outputs}
         launch, shared = self._begin(sweep, walk, weights, operands, roles, bool(learned))
         for node, tensor in zip(sweep.tape, tape.tensors, strict=True):
             launch.give(of_tokens(node), dense(tensor))

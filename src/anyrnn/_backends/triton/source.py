@@ -52,6 +52,12 @@ class Source:
     def name(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"
 
+    def let(self, lines: "Lines", stem: str, expression: str) -> str:
+        if expression.isidentifier():
+            return expression
+        lines.add(f"{(name := self.name(stem))} = {expression}")
+        return name
+
     def use(self, buffer: Buffer) -> str:
         self.buffers[buffer.name] = buffer
         return buffer.name
@@ -67,8 +73,14 @@ class Lines:
     def add(self, *lines: str) -> None:
         self._items += ["    " * self._depth + line for line in lines]
 
+    def detached(self) -> "Lines":
+        return Lines(self._depth)
+
+    def attach(self, lines: "Lines") -> None:
+        self._items.append(lines)
+
     def gap(self) -> "Lines":
-        self._items.append(gap := Lines(self._depth))
+        self.attach(gap := self.detached())
         return gap
 
     @contextlib.contextmanager

@@ -1,18 +1,22 @@
 """Where a tile lies in a row's values, and the text that loads and stores it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from anyrnn._backends.triton import ops
-from anyrnn._backends.triton.source import Buffer, Source
+from anyrnn._backends.triton.source import Buffer, Lines, Source
 from anyrnn._compiler.views import Layout, dense_strides
 
 
 class Place(NamedTuple):
     """Elements in a value's flat order. The first axis of a tile is that of the program's rows."""
 
-    index: str
+    element: str
     within: str | None  # the mask of those that exist, if not all do
     rank: int = 2
+    is_computed: bool = False  # from values, and so not known at the start of a pass
+    start: str = "0"  # of a tile in a loop
 
     def per_row(self, variable: str) -> str:
         """For a variable that is `[rows, 1]`."""
@@ -22,9 +26,6 @@ class Place(NamedTuple):
     def mask(self) -> str:
         return both(self.per_row("live"), self.within) or ""
 
-    def moved(self, index: str) -> "Place":
-        return self._replace(index=index)
-
 
 def both(*masks: str | None) -> str | None:
     return " & ".join(filter(None, masks)) or None
@@ -32,6 +33,16 @@ def both(*masks: str | None) -> str | None:
 
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+@contextlib.contextmanager
+def tiles(source: Source, lines: Lines, size: int, width: int, axes: str) -> Iterator[Place]:
+    """A loop over so many elements, which lie along the axis that `axes` marks by a colon."""
+    start = source.name("start") if size > width else "0"
+    with lines.under(f"for {start} in range(0, {size}, {width})" if size > width else None):
+        index = source.let(lines, "i", f"{start} + " * (size > width) + f"tl.arange(0, {width})[{axes}]")
+        within = source.let(lines, "inside", f"{index} < {size}") if size % width else None
+        yield Place(index, within, axes.count(",") + 1, start=start)
 
 
 def through(layout: Layout, index: str) -> str | None:
@@ -47,8 +58,8 @@ def through(layout: Layout, index: str) -> str | None:
 def _access(source: Source, buffer: Buffer, place: Place) -> tuple[str, str | None]:
     """Offsets are 64-bit, because the variables that pick rows are."""
     if buffer.at is None:
-        return f"{source.use(buffer)} + {place.index}", place.within
-    return f"{source.use(buffer)} + {place.per_row(buffer.at)} * {buffer.node.size} + {place.index}", place.mask
+        return f"{source.use(buffer)} + {place.element}", place.within
+    return f"{source.use(buffer)} + {place.per_row(buffer.at)} * {buffer.node.size} + {place.element}", place.mask
 
 
 def load(source: Source, buffer: Buffer, place: Place) -> str:

@@ -1,4 +1,4 @@
-"""Rules for ops that draw. Each becomes noise, an input of the step, that is drawn as torch's CPU kernel would."""
+"""Rules for ops that draw. Each becomes noise, an input of the step, that is drawn as torch's own kernel would."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from anyrnn._compiler.views import dense_strides
 from anyrnn._errors import NotFusable
 
 
-def _noise(like: Result, method: str, *args: float, dtype: torch.dtype | None = None) -> Traced:
+def _noise(like: Result, method: str, *args: Any, dtype: torch.dtype | None = None) -> Traced:
     batch = like.batch
     order = sorted(range(len(like.shape)), key=lambda dim: -like.strides[dim])
     shape, axis = batch.split([like.shape[dim] for dim in order])
@@ -39,14 +39,19 @@ def bernoulli(out: Result, x: Traced, p: Any = None) -> Traced:
     if p is not None and not isinstance(p, Traced):
         return _noise(out, "bernoulli_", p)
     p = x if p is None else p
+    if out.batch.device.type != "cpu":
+        if p.node.op != "const" or not 0 <= p.node.params <= 1:
+            raise NotFusable("draws by a tensor of probabilities; on a GPU, write torch.rand_like(p) < p")
+        return _noise(out, "bernoulli", p.node.params, p.dtype)
     ok = pointwise("bitwise_and", pointwise("ge", p, 0), pointwise("le", p, 1))
     p = _require(ok, p, "a probability is not between 0 and 1")
     return pointwise("lt", _noise(out, "uniform_", dtype=p.dtype), p).to(out.dtype)
 
 
 def native_dropout(out: Result, x: Traced, p: float, _: bool | None) -> list[Traced]:
-    mask = _noise(out, "bernoulli_", 1 - p, dtype=torch.bool)
-    return [x * mask * (0 if p == 1 else 1 / (1 - p)), mask]
+    mask = _noise(out, "dropout", p, x.dtype, dtype=torch.bool)
+    scaled = x.to(torch.promote_types(x.dtype, torch.float32)) * mask * (0 if p == 1 else 1 / (1 - p))
+    return [scaled.to(x.dtype), mask]
 
 
 def normal(out: Result, mean: Any, std: Any = 1, *_: Any, **__: Any) -> Traced:
