@@ -73,20 +73,20 @@ def test_a_tape():
     assert_close(grad[:, [0, -1]], torch.autograd.grad(expected, few, upstream[:, [0, -1]].double())[0])
 
 
-class Counter(nn.Module):
+class Parity(nn.Module):
     def initial_state(self, n):
-        return torch.zeros(n, dtype=torch.uint8)
+        return torch.zeros(n, dtype=torch.bool)
 
-    def forward(self, x, count):
-        return count + x
+    def forward(self, x, odd):
+        return odd ^ x
 
 
 def test_steps_of_all_rows_together():
-    x = torch.randint(256, (1000, 1000), dtype=torch.uint8).repeat(2200, 1)
-    y, _ = anyrnn.scan(Counter(), x, backend="fused")
+    x = (torch.rand(1000, 1000) < 0.5).repeat(2200, 1)
+    y, _ = anyrnn.scan(Parity(), x, backend="fused")
     assert y.numel() > 2**31
     assert torch.equal(y[0], x[0])
-    assert torch.equal(y[1:] - y[:-1], x[1:])
+    assert torch.equal(y[1:] ^ y[:-1], x[1:])
 
 
 @torch.no_grad()
