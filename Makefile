@@ -8,7 +8,7 @@ OTHER_TORCHES ?= 2.11.0 2.14.1
 TORCH_INDEX ?=
 OTHER_VENVS ?= $(VENV)-torch-
 
-.PHONY: demo test test-long test-huge test-torch test-install lint bench
+.PHONY: demo test test-long test-huge test-arm test-torch test-install lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
@@ -23,6 +23,10 @@ test-long: $(VENV)/.installed-dev
 # Tensors past 2^31 elements. It needs 11 GB of memory.
 test-huge: $(VENV)/.installed-dev
 	HUGE=1 $(BIN)/python -m pytest tests/test_huge.py
+
+# It needs qemu-aarch64 and aarch64-linux-gnu-gcc: in Debian, qemu-user and gcc-aarch64-linux-gnu.
+test-arm: $(VENV)/.installed-dev
+	PYTHONPATH=benchmarks $(BIN)/python tests/emulated_arm.py
 
 test-torch: $(addprefix test-torch-,$(OTHER_TORCHES))
 
