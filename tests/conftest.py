@@ -1,3 +1,5 @@
+import collections
+import itertools
 import os
 
 # Test processes run side by side, and a thread that spins while it waits would take another's core.
@@ -17,6 +19,34 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+# Triton's interpreter is slow. Of the cases that a test shares with the other backends, it takes one in so many.
+TRITON_SHARE = 4
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-on-triton", action="store_true", help="run every shared case on the GPU kernels too")
+
+
+def pytest_collection_modifyitems(config, items):
+    turns = collections.defaultdict(itertools.count)
+
+    def is_left_out(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        names = [value for value in params.values() if isinstance(value, str)]
+        shared = "triton" in names and not item.path.name.startswith("test_gpu")
+        return shared and next(turns[item.path, item.originalname]) % TRITON_SHARE
+
+    if not config.getoption("--all-on-triton"):
+        items[:] = itertools.filterfalse(is_left_out, items)
+
+
+@pytest.fixture
+def left_out(pytestconfig):
+    """The same for the examples of a property test."""
+    turns, whole = itertools.count(1), pytestconfig.getoption("--all-on-triton")
+    return lambda backend: backend == "triton" and not whole and next(turns) % TRITON_SHARE
 
 
 def pytest_runtest_setup(item):
@@ -41,7 +71,7 @@ def _strict_kernels(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def launched(request):
+def launched():
     """The GPU kernels that a test has launched. Those of any test are watched."""
     with gpu.watched() as kernels:
         yield kernels

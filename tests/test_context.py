@@ -64,13 +64,13 @@ def source(length=15):
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_ways_to_attend(name):
+@pytest.mark.parametrize("backend", COMPILED)
+def test_ways_to_attend(name, backend):
     cell, x, state = Decoder(ATTENTIONS[name]), torch.randn(6, ROWS, 3), torch.randn(ROWS, 18)
     memory, mask = source()
     memory[2] = torch.nan  # of a row that takes no step
     flags = random_flags(6, ROWS) | {"lengths": [6, 3, 0, 6, 1]}
-    for backend in COMPILED:
-        compare(cell, x, state, context=(memory, mask), backend=backend, floor=0.1, **flags)
+    compare(cell, x, state, context=(memory, mask), backend=backend, floor=0.1, **flags)
 
 
 def test_what_follows_from_the_context_alone_runs_once_for_each_row():

@@ -16,10 +16,10 @@ import anyrnn
 
 
 @pytest.mark.parametrize("name", ["embedding", "on-lstm", "slstm", "mlstm", "spiking", "conv-encoder"])
-def test_family(name):
+@pytest.mark.parametrize("backend", COMPILED)
+def test_family(name, backend):
     family = FAMILIES[name](6, 5, 36)
-    for backend in COMPILED:
-        compare(family.cell, family.x, backend=backend, **random_flags(6, 5))
+    compare(family.cell, family.x, backend=backend, **random_flags(6, 5))
 
 
 @pytest.mark.parametrize("heavy", [1, 1 << 30], ids=["step by step", "in blocks"])

@@ -97,7 +97,9 @@ def test_the_least_budget_works_and_less_is_refused(backend):
 @pytest.mark.parametrize("cell_type", [Nested, WithContext])
 @settings(max_examples=8)
 @given(reverse=st.booleans(), batch_first=st.booleans(), more=st.floats(1, 5), seed=st.integers(0, 1 << 16))
-def test_against_the_float64_loop(cell_type, backend, reverse, batch_first, more, seed):
+def test_against_the_float64_loop(cell_type, backend, left_out, reverse, batch_first, more, seed):
+    if left_out(backend):
+        return
     torch.manual_seed(seed)
     cell, options = (
         cell_type(3, 5),

@@ -213,10 +213,10 @@ EXPRESSIONS = {
 
 
 @pytest.mark.parametrize("name", EXPRESSIONS)
-def test_expression(name):
+@pytest.mark.parametrize("backend", COMPILED)
+def test_expression(name, backend):
     cell, x = Elman(3, 19, EXPRESSIONS[name]), torch.randn(3, 5, 3)
-    for backend in COMPILED:
-        compare(cell, x, torch.randn(5, 19), backend=backend)
+    compare(cell, x, torch.randn(5, 19), backend=backend)
 
 
 class Binarise(torch.autograd.Function):
@@ -279,10 +279,10 @@ USES_OF_WEIGHTS = {
 
 
 @pytest.mark.parametrize("name", USES_OF_WEIGHTS)
-def test_use_of_weights(name):
+@pytest.mark.parametrize("backend", COMPILED)
+def test_use_of_weights(name, backend):
     cell, x = Weighted(USES_OF_WEIGHTS[name]), torch.randn(3, 5, 3)
-    for backend in COMPILED:
-        compare(cell, x, torch.randn(5, 6), backend=backend)
+    compare(cell, x, torch.randn(5, 6), backend=backend)
 
 
 def test_parametrised_and_frozen_weights():

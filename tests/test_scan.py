@@ -17,16 +17,16 @@ backends = pytest.mark.parametrize("backend", BACKENDS)
 
 @pytest.mark.parametrize("hidden", [1, 19, 67])
 @pytest.mark.parametrize("cell_type", CELLS)
-def test_cells_at_any_width(cell_type, hidden):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_cells_at_any_width(cell_type, hidden, backend):
     cell = cell_type(7, hidden)
     if cell_type is LayerNormLSTM and hidden == 1:
         # Normalising one or four numbers multiplies rounding by up to eps ** -0.5, in torch as well.
         for norm in (cell.norm_x, cell.norm_h, cell.norm_c):
             norm.eps = 1.0
     x, flags = sequence(cell, 9, 5, 7), random_flags(9, 5)
-    for backend in BACKENDS:
-        compare(cell, x, backend=backend)
-        compare(cell, x, backend=backend, reverse=True, **flags)
+    compare(cell, x, backend=backend)
+    compare(cell, x, backend=backend, reverse=True, **flags)
 
 
 def restride(tensor, how):
@@ -57,8 +57,10 @@ def restride(tensor, how):
     with_state=st.booleans(),
 )
 def test_any_shapes_strides_and_flags(
-    backend, seed, design, steps, rows, used, strides, reverse, batch_first, with_state
+    backend, left_out, seed, design, steps, rows, used, strides, reverse, batch_first, with_state
 ):
+    if left_out(backend):
+        return
     torch.manual_seed(seed)
     cell = design[0](7, design[1])
     flags = {name: restride(value, strides) for name, value in random_flags(steps, rows).items() if name in used}

@@ -13,15 +13,15 @@ def test_no_cell_is_left_out():
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
-def test_a_cell_fuses(name):
+@pytest.mark.parametrize(("backend", "steps"), [("fused", 9), ("triton", 4)])
+def test_a_cell_fuses(name, backend, steps):
     inputs, hidden = 19 if name == "IntersectionRNN" else 7, 19  # that one has a highway from its input
     cell = getattr(torchrecurrent, f"{name}Cell")(inputs, hidden)
     cell.returns_output = isinstance(cell, (DecoupledSingleStateCellBase, DecoupledDoubleStateCellBase))  # for oracle
     with torch.no_grad():
         for weight in cell.parameters():  # many start as 0 or 1, which would hide mistakes
             weight.add_(torch.randn_like(weight), alpha=0.05)
-    compare(cell, torch.randn(9, 5, inputs), backend="fused", **random_flags(9, 5))
-    compare(cell, torch.randn(4, 3, inputs), backend="triton", **random_flags(4, 3))
+    compare(cell, torch.randn(steps, 5, inputs), backend=backend, **random_flags(steps, 5))
 
 
 def test_the_benchmark_agrees_with_the_layers(capsys):
