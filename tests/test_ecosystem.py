@@ -164,7 +164,7 @@ def assert_trains_alike(model, exact, x, run=None, tolerance=1e-5):
         assert_close(found, wanted, tolerance=tolerance, floor=0.1)
 
 
-@pytest.mark.parametrize("kind", [*STATELESS, Folding, History])
+@pytest.mark.parametrize("kind", ALL)
 def test_compile(kind):
     def backend(graph, inputs):
         graphs.append(graph)
@@ -177,6 +177,36 @@ def test_compile(kind):
     count = len(graphs)
     assert_trains_alike(model, exact, -x, compiled)
     assert count == len(graphs) and any("sin" in graph.code for graph in graphs)
+
+
+def test_compile_is_not_set_off_by_new_lengths():
+    cell, x = Cell(), torch.randn(STEPS, ROWS, WIDTH)
+    torch.compiler.reset()
+    # The outer frame is left alone, and those that it calls are compiled.
+    run = torch.compiler.disable(lambda lengths: anyrnn.scan(cell, x, lengths=lengths)[0], recursive=False)
+    compiled = torch.compile(lambda: [run([length] * ROWS) for length in range(STEPS)], backend="eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert all(torch.equal(y, run([length] * ROWS)) for length, y in enumerate(compiled()))
+
+
+def test_compile_traces_no_method_of_stateful():
+    def serve(rnn, x):
+        with rnn.scratch():
+            rnn(x[None], keys=["a", "b", "c"])
+        y = rnn.step(x, keys=[4, 5, 4])
+        rnn.set_state([6], rnn.state([4]))
+        rnn.detach([4])
+        rnn.forget([5])
+        rnn.forget_idle(1e6)
+        rnn.restore(rnn.snapshot())
+        return y, rnn.keys(), rnn.state()
+
+    graphs, rnn, x = [], anyrnn.Stateful(Cell(), history=2), torch.randn(ROWS, WIDTH)
+    torch.compiler.reset()
+    compiled, twin = torch.compile(serve, backend=lambda graph, _: graphs.append(graph) or graph), copy.deepcopy(rnn)
+    for _ in range(2):
+        assert all(map(torch.equal, compiled(rnn, x), serve(twin, x)))
+    assert not [graph.code for graph in graphs]
 
 
 @pytest.mark.parametrize("kind", ALL)

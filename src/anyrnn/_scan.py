@@ -1,17 +1,17 @@
 """The public `scan`."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from anyrnn import _tree
 from anyrnn._arguments import Call, read_call
+from anyrnn._capture.eager import eager
 from anyrnn._cell.call import Stepped
 from anyrnn._dispatch import run
 
 
+@eager
 def scan(
     cell: nn.Module,
     x: Any,
@@ -66,14 +66,10 @@ def scan(
             "fused" runs generated kernels or raises `NotFusable`. "reference" is the plain loop.
             "triton" insists on the GPU kernels, which take CPU tensors too under Triton's interpreter.
     """
-    # torch.compile must not trace our own tracing: the scan runs between two of its graphs.
-    eager: Callable[..., tuple[Any, Any]] = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
     options = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach, "memory": memory}
-    return eager(cell, x, state, backend, context=context, reverse=reverse, batch_first=batch_first, **options)
-
-
-def _scan(cell: nn.Module, x: Any, state: Any, backend: str, **options: Any) -> tuple[Any, Any]:
-    call = read_call(cell, x, state, backend=backend, **options)
+    call = read_call(
+        cell, x, state, backend=backend, context=context, reverse=reverse, batch_first=batch_first, **options
+    )
     return as_given(call, run(call, backend))
 
 

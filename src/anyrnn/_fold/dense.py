@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from anyrnn import _tree
+from anyrnn._capture.eager import eager
 from anyrnn._errors import describe
 from anyrnn._state.keys import read_keys
 
 MAX_BYTES = 16 << 30
 
 
+@eager
 def to_dense(keys: Any, values: Any, shape: Any) -> Any:
     """Puts each key's row of `values` at its coordinates in a volume `[*shape, ...]` of zeros. Gradients pass.
 
@@ -29,12 +31,6 @@ def to_dense(keys: Any, values: Any, shape: Any) -> Any:
         values: `[N, ...]`: a tensor, or a tuple, named tuple or dict of them.
         shape: `D` sizes.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_to_dense)(keys, values, shape)
-    return _to_dense(keys, values, shape)
-
-
-def _to_dense(keys: Any, values: Any, shape: Any) -> Any:
     sizes, given = _read_shape(shape), read_keys(keys)
     leaves, structure = _tree.flatten(values, "values")
     for name, leaf in zip(_tree.paths(structure, "values"), leaves):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from anyrnn import _tree
 from anyrnn._arguments import read_backend
+from anyrnn._capture.eager import eager
 from anyrnn._capture.environment import in_forward_mode, in_transform
 from anyrnn._cell.twin import Twin
 from anyrnn._dispatch import require_outside_worker
@@ -28,6 +29,7 @@ class Result(NamedTuple):
     loss: Tensor | None
 
 
+@eager
 def fold(
     cell: nn.Module,
     events: Iterable[Mapping[str, Any]],
@@ -62,8 +64,7 @@ def fold(
     Returns:
         `keys`, and for each of them its last `output` and its `state`; and `loss`, or None.
     """
-    eager: Callable[..., Result] = torch.compiler.disable(_fold) if torch.compiler.is_compiling() else _fold
-    return eager(cell, events, encode, loss, spool, backend)
+    return _fold(cell, events, encode, loss, spool, backend)
 
 
 def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, backend: str) -> Result:

@@ -13,6 +13,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import get_worker_info
 
+from anyrnn._capture.eager import eager
 from anyrnn._capture.environment import find_obstacle
 from anyrnn._cell.layers import STOCK_FORWARDS, has_hooks
 from anyrnn._errors import NotFusable
@@ -22,7 +23,6 @@ from anyrnn._nn.batch import read_batch
 from anyrnn._nn.directions import scan_directions
 from anyrnn._nn.packing import prefers_packing, run_packed
 from anyrnn._nn.pieces import run_pieces
-from anyrnn._nn.stack import uncompiled_call
 
 _DENSE = (Tensor, nn.Parameter)
 
@@ -37,11 +37,11 @@ class _Layer(nn.RNNBase):
         if plain and (isinstance(input, PackedSequence) or (type(input) in _DENSE and not input.is_nested)):
             # In this order a short call pays least, and no tracer sees a branch on the sizes.
             if not (is_compiling() or is_tracing()) and costs.kernels_win(self, input):
-                result = uncompiled_call(_on_kernels)(self, input, hx)
+                result = _on_kernels(self, input, hx)
         elif isinstance(input, fx.Proxy):
             result = _as_one_node(self, input, hx, lengths=lengths, mask=mask, starts=starts)
         elif not plain or (isinstance(input, Tensor) and input.is_nested):
-            result = uncompiled_call(_beyond_torch)(self, input, hx, lengths, mask, starts)
+            result = _beyond_torch(self, input, hx, lengths, mask, starts)
         return super().forward(input, hx) if result is None else result
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -108,6 +108,7 @@ def _suits_kernels(tensors: list[Any]) -> bool:
     return plain and find_obstacle(tensors, tensors[0].device) is None
 
 
+@eager
 def _on_kernels(layer: nn.RNNBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
     """None if the call is one for torch."""
     data = input.data if isinstance(input, PackedSequence) else input
@@ -134,6 +135,7 @@ def _as_one_node(layer: nn.RNNBase, input: Any, hx: Any, **flags: Any) -> Any:
     return input.tracer.create_proxy("call_module", input.tracer.path_of_module(layer), (input, hx), given)
 
 
+@eager
 def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> tuple[Any, Any]:
     only_lengths, forward = mask is None and starts is None, super(_Layer, layer).forward
     packs = prefers_packing(layer, input, only_lengths)

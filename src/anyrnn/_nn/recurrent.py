@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from anyrnn._arguments import read_call, read_switch
+from anyrnn._capture.eager import eager
 from anyrnn._dispatch import run
-from anyrnn._nn.stack import run_stack, uncompiled_call
+from anyrnn._nn.stack import run_stack
 from anyrnn._scan import as_given
 from anyrnn._subject import Sealed, read_cell
 from anyrnn.cells import DropConnect, Zoneout
@@ -67,6 +68,7 @@ class Recurrent(nn.Module):
             return list(self.cells)
         return [cell for pair in zip(self.cells, self.reverse_cells, strict=True) for cell in pair]
 
+    @eager
     def forward(
         self,
         x: Any,
@@ -96,7 +98,7 @@ class Recurrent(nn.Module):
 
         def scan_at(position: int, x: Any, second: bool) -> tuple[Any, Any]:
             own = {"context": contexts[position], "reverse": reverse != second}
-            return uncompiled_call(_scan)(cells[position], x, states[position], backend, len(cells), own | shared)
+            return _scan(cells[position], x, states[position], backend, len(cells), own | shared)
 
         directions = len(cells) // len(self.cells)
         y, finals = run_stack(scan_at, x, len(self.cells), directions, self.dropout if self.training else 0.0)

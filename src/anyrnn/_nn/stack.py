@@ -1,9 +1,7 @@
 """Scans one depth after another, joining the two directions and dropping out in between."""
 
-import functools
-import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +12,6 @@ from anyrnn._packed import data_of, is_unpadded, map_members, members, with_data
 
 # Takes a position, counted as in torch's `h_n`, the input, and whether it is the second direction.
 ScanAt = Callable[[int, Any, bool], tuple[Any, Any]]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def run_stack(scan_at: ScanAt, x: Any, depths: int, directions: int, dropout: float) -> tuple[Any, list[Any]]:
@@ -61,16 +58,3 @@ def _ordered_like(model: Any, tree: Any) -> Any:
     if isinstance(model, (tuple, list)) and not is_unpadded(model):
         return list(map(_ordered_like, model, tree))
     return tree
-
-
-def uncompiled_call(function: _Function) -> _Function:
-    """Keeps torch.compile out of the function.
-
-    `is_compiling` would not do: torch.compile skips a recurrent layer's frame, and then traces each one below it.
-    """
-    if torch.compiler.is_compiling():
-        return cast(_Function, torch.compiler.disable(function))
-    return cast(_Function, _disabled(function)) if "torch._dynamo" in sys.modules else function
-
-
-_disabled = functools.cache(torch.compiler.disable)

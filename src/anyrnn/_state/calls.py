@@ -6,6 +6,7 @@ from torch import nn
 
 from anyrnn import _tree
 from anyrnn._arguments import KERNELS_ONLY, Events, read_events, read_sequences, read_switch
+from anyrnn._capture.eager import eager
 from anyrnn._capture.environment import in_backward, in_transform
 from anyrnn._flags import read_event_flags
 from anyrnn._layout import Grid, Integers
@@ -36,6 +37,7 @@ class Calls:
             y, structure, _ = advance.call(inputs, given, table.find(given), True, keys is None)
         return _tree.unflatten(structure, [leaf.transpose(0, 1) for leaf in y] if inputs.layout.batch_first else y)
 
+    @eager
     def step(self, cell: nn.Module, x: Any, keys: Any, starts: Any, context: Any, update: bool) -> Any:
         _require_plain_call()
         with self.store.lock:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from anyrnn import _tree
 from anyrnn._arguments import read_backend, read_rows, read_switch
+from anyrnn._capture.eager import eager
 from anyrnn._cell.samples import Slot
 from anyrnn._layout import Integers
 from anyrnn._memory.budget import read_memory
@@ -80,6 +81,7 @@ class Stateful(nn.Module):
         )
         self._calls = Calls(Store(Table()), policy)
 
+    @eager
     def forward(
         self,
         x: Any,
@@ -91,20 +93,18 @@ class Stateful(nn.Module):
         context: Any = None,
     ) -> Any:
         """Takes a chunk `[T, B, ...]` of B distinct keys, by default `0..B-1`. The rest is as for `scan`."""
-        chunk = _eager(self._calls.chunk) if torch.compiler.is_compiling() else self._calls.chunk
-        return chunk(self.cell, x, keys, lengths=lengths, mask=mask, starts=starts, context=context)
+        return self._calls.chunk(self.cell, x, keys, lengths=lengths, mask=mask, starts=starts, context=context)
 
     def step(self, x: Any, *, keys: Any = None, starts: Any = None, context: Any = None, update: bool = True) -> Any:
         """Takes events `[N, ...]`; a repeated key takes its own in order. With `update=False`, nothing is stored."""
-        if torch.compiler.is_compiling():
-            return _eager(self._calls.step)(self.cell, x, keys, starts, context, update)
-        shortcut = self._calls.shortcut
+        shortcut = None if torch.compiler.is_compiling() else self._calls.shortcut
         if shortcut is not None and starts is None and context is None and update is True:
             y = shortcut.take(self._modules["cell"], x, keys)
             if y is not None:
                 return y
         return self._calls.step(self.cell, x, keys, starts, context, update)
 
+    @eager
     def state(self, keys: Any = None) -> Any:
         """Copies, row first, in the order of `keys()` by default. An unknown key has the initial state."""
         with self._calls.store.lock:
@@ -119,6 +119,7 @@ class Stateful(nn.Module):
             advance = Advance(subject, table, connection, self._calls.policy)
             return _tree.unflatten(columns.structure, advance.state(columns, slots))
 
+    @eager
     def set_state(self, keys: Any, state: Any) -> None:
         """Stores copies, and cuts these keys' history. `keys=None` means the keys of `state()`, or else `0..B-1`."""
         with self._calls.store.lock:
@@ -149,21 +150,25 @@ class Stateful(nn.Module):
 
             table.commit([*changes, finish])
 
+    @eager
     def keys(self) -> Tensor | list[str]:
         """The stored keys, in the order of `state()`."""
         with self._calls.store.lock:
             return as_given(self._table.keys(self._table.slots()))
 
+    @eager
     def detach(self, keys: Any = None) -> None:
         """Later calls' gradients stop here for these keys, by default all. Their values are kept."""
         with self._calls.store.lock:
             self._table.detach(None if keys is None else self._stored(keys))
 
+    @eager
     def forget(self, keys: Any) -> None:
         """Drops the state of these keys. Unknown ones are ignored."""
         with self._calls.store.lock:
             self._table.forget(self._stored(keys))
 
+    @eager
     def forget_idle(self, seconds: float) -> None:
         """Drops the keys that nothing has been stored for in the last so many seconds."""
         if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
@@ -173,6 +178,7 @@ class Stateful(nn.Module):
         with self._calls.store.lock:
             self._table.forget(np.flatnonzero(self._table.used_at <= time.time() - seconds))
 
+    @eager
     def clear(self) -> None:
         """Drops all state. Keys may then be of another kind, and a call without keys of another size."""
         with self._calls.store.lock:
@@ -186,6 +192,7 @@ class Stateful(nn.Module):
         """Inside the block this thread has an empty table, as for validation. The real one is back on exit."""
         return self._calls.store.scratch()
 
+    @eager
     def snapshot(self) -> Snapshot:
         """Keys, state and history as plain data for a checkpoint, which loads with `weights_only=True`."""
         with self._calls.store.lock:
@@ -195,6 +202,7 @@ class Stateful(nn.Module):
         """Replaces all state by a snapshot's."""
         self._restore(lambda: data, "the snapshot")
 
+    @eager
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the snapshot to a safetensors file, which is replaced atomically. Calls wait until it is written."""
         with self._calls.store.lock:
@@ -204,6 +212,7 @@ class Stateful(nn.Module):
         """Replaces all state by a file's. If the file is damaged or another cell's, raises and changes nothing."""
         self._restore(lambda: read_file(os.fspath(path)), f"the state file {os.fspath(path)}")
 
+    @eager
     def _restore(self, read: Callable[[], Snapshot], name: str) -> None:
         try:
             table = from_snapshot(read(), identity(self.cell), self._calls.policy.history)
@@ -259,8 +268,3 @@ class Stateful(nn.Module):
         policy = Policy(**state["_calls"]["options"])
         table = from_snapshot(state["_calls"]["snapshot"], None, policy.history)
         nn.Module.__setstate__(self, {**state, "_calls": Calls(Store(table), policy)})
-
-
-def _eager(call: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.compile must not trace the table: a call runs between two of its graphs."""
-    return torch.compiler.disable(call)  # type: ignore[no-any-return]

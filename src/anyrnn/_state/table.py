@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from anyrnn._capture.eager import eager
 from anyrnn._layout import Integers
 from anyrnn._state.columns import Columns, grown, room_for
 from anyrnn._state.connection import Connection
@@ -15,6 +16,7 @@ from anyrnn._state.keys import INTEGERS, Keys
 
 
 class Table:
+    @eager
     def __init__(self) -> None:
         self.connections: list[Connection] = []
         self.version = object()  # a new one whenever slots or their memory change
