@@ -5,7 +5,8 @@ import io
 
 import pytest
 import torch
-from oracle import assert_close, row_by_row
+from cells import Nested, sequence
+from oracle import assert_close, row_by_row, tensors
 from torch import func, nn
 
 import anyrnn
@@ -155,8 +156,8 @@ def example(kind):
     return model, exact, torch.randn(STEPS, ROWS, 2)
 
 
-def assert_trains_alike(model, exact, x, run=None, tolerance=1e-5):
-    y, expected = (model if run is None else run)(x), exact(x.double())
+def assert_trains_alike(model, exact, x, run=None, tolerance=1e-5, by_hand=None):
+    y, expected = (model if run is None else run)(x), (by_hand or exact)(x.double())
     upstream = torch.randn(y.shape)
     ours = torch.autograd.grad(y, model.parameters(), upstream.to(y.dtype))
     theirs = torch.autograd.grad(expected, exact.parameters(), upstream.double())
@@ -264,15 +265,68 @@ def assert_transforms_alike(transform, model, exact, x):
 
 
 @pytest.mark.parametrize("name", DERIVATIVES)
-@pytest.mark.parametrize("kind", STATELESS)
+@pytest.mark.parametrize("kind", ALL)
 def test_derivatives_of_torch_func(kind, name):
     assert_transforms_alike(DERIVATIVES[name], *example(kind))
 
 
 @pytest.mark.parametrize("name", MAPS)
-@pytest.mark.parametrize("kind", STATELESS)
+@pytest.mark.parametrize("kind", [*STATELESS, Folding])
 def test_vmap(kind, name):
     assert_transforms_alike(MAPS[name], *example(kind))
+
+
+@pytest.mark.parametrize("options", [{}, {"history": 3}, {"history": None, "memory": "1MB"}])
+def test_training_by_torch_func_leaves_the_table_that_backward_does(options, monkeypatch):
+    monkeypatch.setattr("anyrnn._state.history.MIN_LOG_STEPS", 1)
+    rnn = anyrnn.Stateful(Nested(3, 5), **options)
+    twin = copy.deepcopy(rnn)
+    for call in range(5):
+        x, upstream = sequence(rnn.cell, 2, 2, 3), torch.randn(2, 2, 2)
+
+        def loss(weights, rnn, x=x, upstream=upstream, call=call):
+            return (func.functional_call(rnn, weights, (x,), {"keys": [call + 1, 0]})["read"] * upstream).sum()
+
+        weights = dict(twin.named_parameters())
+        expected = torch.autograd.grad(loss(weights, twin), list(weights.values()))
+        list(map(assert_close, func.grad(loss)(each(torch.detach, weights), rnn).values(), expected))
+    found, expected = (reloaded(of).snapshot()["tensors"] for of in (rnn, twin))
+    assert found.keys() == expected.keys()
+    for name in found.keys() - {"used_at"}:
+        assert_close(found[name], expected[name], name)
+    with torch.no_grad():
+        list(map(assert_close, tensors(rnn(x, keys=[0, 9])), tensors(twin(x, keys=[0, 9]))))
+
+
+def test_vmap_over_steps_that_store_nothing():
+    rnn, x = anyrnn.Stateful(Cell(), history=None), torch.randn(STEPS, ROWS, WIDTH)
+    rnn(x, starts=STARTS)
+    exact, before = copy.deepcopy(rnn.cell).double(), rnn.state()
+    y = func.vmap(lambda x: rnn.step(x, update=False))(x)
+    h = loop(exact, x.double(), lengths=None)[1]
+    assert_trains_alike(rnn, exact, x, lambda _: y, by_hand=lambda x: torch.stack([exact(row, h) for row in x]))
+    for store in (lambda x: rnn.step(x, keys=[0, 8, 9]), lambda x: rnn.set_state([0, 8, 9], x) or x):
+        with pytest.raises(RuntimeError, match=r"vmap.*update=False"):
+            func.vmap(store)(x)
+    assert torch.equal(rnn.state(), before)
+
+
+def test_fold_of_nested_values_and_empty_chunks_under_torch_func():
+    cell = Nested(3, 5)
+    chunks = [
+        {"x": each(lambda leaf: leaf[0], sequence(cell, 1, len(keys), 3)), "keys": list(keys)}
+        for keys in ("", "abab", "", "cb")
+    ]
+
+    def run(gain):
+        result = anyrnn.fold(cell, chunks, loss=lambda y, _: gain * y["read"].square())
+        assert result.keys == ["a", "b", "c"]
+        return result.loss, tensors(result[1:])
+
+    gain = torch.tensor(2.0, requires_grad=True)
+    (found, results), (loss, expected) = func.grad(run, has_aux=True)(gain), run(gain)
+    for ours, theirs in zip([found, *results], [*torch.autograd.grad(loss, gain), *expected], strict=True):
+        assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -312,7 +366,7 @@ def test_to_after_a_call(kind):
     assert_trains_alike(model.to(torch.bfloat16), exact, x.bfloat16(), tolerance=0.1)
 
 
-@pytest.mark.parametrize("kind", STATELESS)
+@pytest.mark.parametrize("kind", ALL)
 def test_built_and_run_on_the_meta_device_and_then_loaded(kind):
     weights, exact, x = example(kind)
     with torch.device("meta"):

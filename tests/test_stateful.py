@@ -57,7 +57,6 @@ BAD_CALLS = [
     (lambda rnn: rnn.forget(None), ValueError, "keys must be"),
     (lambda rnn: rnn.forget_idle(-1), ValueError, "seconds must be 0 or more"),
     (lambda rnn: rnn.forget_idle("1h"), TypeError, "seconds must be a number"),
-    (lambda rnn: torch.func.vmap(rnn.step)(CHUNK), RuntimeError, "torch.func"),
     (lambda rnn: rnn.restore({"cell.weight": X}), ValueError, "not state that anyrnn saved"),
 ]
 

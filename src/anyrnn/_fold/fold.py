@@ -18,6 +18,7 @@ from anyrnn._fold.backward import Folded, Replay
 from anyrnn._fold.chunks import Model, require_chunk
 from anyrnn._fold.forward import Forward
 from anyrnn._fold.spool import Spool
+from anyrnn._fold.whole import Whole
 from anyrnn._state.index import as_given
 from anyrnn._subject import read_cell
 
@@ -70,18 +71,19 @@ def fold(
 def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, backend: str) -> Result:
     _check_arguments(events, encode, loss, folder)
     model, backend = Model(read_cell(cell), encode, loss), read_backend(backend)
-    twin = Twin(model, copy_weights=True) if torch.is_grad_enabled() else None
+    whole = in_transform() or in_forward_mode() or any(weight.is_meta for weight in model.parameters())
+    twin = Twin(model, copy_weights=True) if torch.is_grad_enabled() and not whole else None
     twin = twin if twin and twin.sources else None
     if twin:
         require_outside_worker()
     spool = Spool(folder) if twin else None
     try:
-        forward = Forward(model, backend, twin, spool)
+        forward = Whole(model, backend) if whole else Forward(model, backend, twin, spool)
         for number, chunk in enumerate(events):
             require_chunk(chunk, number)
             forward.take(chunk)
             del chunk  # or two would be held while the next is made
-        outputs, state = forward.outputs, forward.table.state
+        outputs, state = forward.outputs, forward.state
         if outputs is None or state is None:
             raise ValueError(
                 "events must yield at least one chunk, but yielded none; an iterator can be read only once"
@@ -121,8 +123,3 @@ def _check_arguments(events: Any, encode: Any, loss: Any, folder: Any) -> None:
             raise TypeError(f"{name} must be a module, but is {part!r}")
     if folder is not None and not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"spool must be the path of a folder, but is {folder!r}")
-    if in_transform() or in_forward_mode():
-        raise RuntimeError(
-            "fold was called under a torch.func transform or forward-mode autograd, whose tensors cannot go to disk; "
-            "use backward or torch.autograd.grad, or scan"
-        )

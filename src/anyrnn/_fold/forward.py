@@ -32,6 +32,10 @@ class Forward:
         self.loss: Tensor | None = None
         self._loss_dtype = torch.get_default_dtype()
 
+    @property
+    def state(self) -> Columns | None:
+        return self.table.state
+
     @torch.no_grad()
     def take(self, chunk: Mapping[str, Any]) -> None:
         model, table = self._model, self.table

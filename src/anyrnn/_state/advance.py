@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyrnn import _tree
 from anyrnn._arguments import Call, Inputs
+from anyrnn._capture.transforms import has_derivative, value_of
 from anyrnn._cell.call import Form, Operands, Stepped
 from anyrnn._dispatch import callers_level, run
 from anyrnn._layout import Flags, Integers, Ragged
@@ -37,7 +38,7 @@ class Advance:
         self._subject, self._table, self._policy = subject, table, policy
         self._grad = torch.is_grad_enabled()
         self._connection = connection if self._grad else None
-        self._learns = self._grad and any(weight.requires_grad for weight in subject.tensors)
+        self._learns = self._grad and any(map(has_derivative, subject.tensors))
         self._replays = self._learns and policy.history != 0
         # History needs the state before each step. Under a budget it cannot be had for all steps at once.
         self._reveals = self._replays and policy.memory is None
@@ -67,7 +68,7 @@ class Advance:
         initial = initial if restarts or any(leaf.requires_grad for leaf in initial) else []
         call = Call.of(subject, form, Operands(inputs.leaves, state, initial, inputs.constants), layout, *self._memory)
         stepped = run(call, self._policy.backend)
-        if self._replays:
+        if self._replays and all(value_of(leaf) is not None for leaf in stepped.state):  # vmap allows no comparison
             require_repeatable(call)
         if self._grad and self._policy.history != 0:
             self._warn_of_encoder(inputs)
@@ -137,7 +138,7 @@ class Advance:
         rows: Integers,
     ) -> list[Tensor]:
         counts = history.counts[slots[rows]]
-        learned = history.from_initial[slots[rows]] & any(leaf.requires_grad for leaf in initial)
+        learned = history.from_initial[slots[rows]] & any(map(has_derivative, initial))
         if len(unmoved := rows[learned & (counts == 0)]):
             state = _with_gradient_of(take(initial, unmoved), state, unmoved)
         rows, learned, counts = rows[counts > 0], learned[counts > 0], counts[counts > 0]
@@ -174,7 +175,7 @@ def _with_gradient_of(sources: list[Tensor], values: list[Tensor], rows: Integer
     index = torch.from_numpy(rows)
     return [
         value.index_add(0, index.to(value.device), _minus_zero(source).to(value.dtype), alpha=-1)
-        if source.requires_grad
+        if has_derivative(source)
         else value
         for source, value in zip(sources, values)
     ]

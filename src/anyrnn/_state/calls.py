@@ -7,7 +7,7 @@ from torch import nn
 from anyrnn import _tree
 from anyrnn._arguments import KERNELS_ONLY, Events, read_events, read_sequences, read_switch
 from anyrnn._capture.eager import eager
-from anyrnn._capture.environment import in_backward, in_transform
+from anyrnn._capture.environment import in_backward
 from anyrnn._flags import read_event_flags
 from anyrnn._layout import Grid, Integers
 from anyrnn._state.advance import Advance, Policy
@@ -75,11 +75,6 @@ def _require_plain_call() -> None:
         raise RuntimeError(
             "Stateful was called during backward, as activation checkpointing does, and would advance its state "
             "twice; call it outside the checkpoint, and bound its memory with scan(memory=) or Stateful(memory=)"
-        )
-    if in_transform():
-        raise RuntimeError(
-            "Stateful was called under a torch.func transform, which allows no stored state; "
-            "call scan with the state as an argument"
         )
 
 

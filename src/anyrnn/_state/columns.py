@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anyrnn import _tree
+from anyrnn._capture.environment import in_transform
+from anyrnn._capture.transforms import lasting, value_of
 from anyrnn._cell.call import sketch
 from anyrnn._cell.samples import Slot
 from anyrnn._layout import Integers
@@ -45,7 +47,7 @@ class _Column:
     def tensor(self) -> Tensor:
         if self._tensor is None:
             assert self._pages is not None
-            with torch.inference_mode(False):
+            with lasting():
                 self._tensor = self._view(self._pages)
         return self._tensor
 
@@ -77,15 +79,16 @@ class _Column:
 class Columns:
     def __init__(self, structure: _tree.Structure, slots: Sequence[Slot]) -> None:
         self.structure, self.slots = structure, tuple(slots)
-        with torch.inference_mode(False):
+        with lasting():
             self._columns = [_Column(slot) for slot in slots]
 
     @staticmethod
     def holding(structure: _tree.Structure, leaves: Sequence[Tensor]) -> "Columns":
         columns = Columns(structure, list(map(Slot.of, leaves)))
         columns.reserve(len(leaves[0]))
-        for tensor, leaf in zip(columns.tensors, leaves):
-            tensor[: len(leaf)] = leaf.detach()
+        with lasting():
+            for tensor, leaf in zip(columns.tensors, leaves):
+                tensor[: len(leaf)] = storable(leaf).detach()
         return columns
 
     @property
@@ -95,7 +98,7 @@ class Columns:
 
     def reserve(self, rows: int) -> None:
         if any(len(column.tensor) < rows for column in self._columns):
-            with torch.inference_mode(False):
+            with lasting():
                 for column in self._columns:
                     column.reserve(rows)
 
@@ -138,9 +141,22 @@ def take(leaves: Sequence[Tensor], rows: Integers) -> list[Tensor]:
     return [leaf.index_select(0, index.to(leaf.device)) for leaf in leaves]
 
 
+def storable(leaf: Tensor) -> Tensor:
+    if (value := value_of(leaf)) is None:
+        raise RuntimeError(
+            "Stateful keeps one state for each key, and cannot store one that torch.func.vmap maps over, or that "
+            "functionalize wraps; use step(update=False), or call scan with the state as an argument"
+        )
+    return value
+
+
 def put(table: Tensor, rows: Integers, part: Tensor) -> None:
     """Outside autograd. NumPy moves whole rows, where torch would move each element."""
-    part = part.detach().to(table.dtype)
+    with lasting() if in_transform() else contextlib.nullcontext():
+        _put(table, rows, storable(part).detach().to(table.dtype))
+
+
+def _put(table: Tensor, rows: Integers, part: Tensor) -> None:
     if table.dtype is torch.float32 and table.is_cpu and type(part) is Tensor and part.is_cpu:
         table.numpy()[rows] = part.numpy(force=True)
     else:

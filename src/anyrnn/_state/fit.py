@@ -65,7 +65,7 @@ def _blank(subject: Subject, inputs: Inputs | None, rows: int) -> Columns | None
     if inputs is None and (inputs := _made_up_inputs(subject.cell)) is None:
         return None
     structure, slots = subject.zero_state(inputs.x, inputs.context, inputs.leaves)
-    if torch.is_autocast_enabled(inputs.leaves[0].device.type):
+    if _is_autocast(inputs.leaves[0]):
         dtype = next((weight.dtype for weight in subject.cell.parameters()), torch.get_default_dtype())
         slots = tuple(slot._replace(dtype=dtype) if slot.dtype.is_floating_point else slot for slot in slots)
     return Columns(structure, slots)
@@ -91,8 +91,12 @@ def in_order(tree: object, name: str, rows: int, columns: Columns) -> list[Tenso
 
 def _fits(leaf: Tensor, slot: Slot, rows: int) -> bool:
     # Under autocast a float may have any precision.
-    casts = leaf.is_floating_point() and slot.dtype.is_floating_point and torch.is_autocast_enabled(leaf.device.type)
+    casts = leaf.is_floating_point() and slot.dtype.is_floating_point and _is_autocast(leaf)
     return leaf.shape == (rows, *slot.features) and leaf.device == slot.device and (leaf.dtype is slot.dtype or casts)
+
+
+def _is_autocast(leaf: Tensor) -> bool:
+    return not leaf.is_meta and torch.is_autocast_enabled(leaf.device.type)
 
 
 def require_storable(state: Sequence[Tensor], columns: Columns) -> None:

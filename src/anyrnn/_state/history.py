@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anyrnn import _tree
+from anyrnn._capture.transforms import lasting
 from anyrnn._cell.samples import Slot
 from anyrnn._layout import Flags, Integers, Restarts, ranges
 from anyrnn._state.columns import Columns, describe_rows, grown, is_convertible
@@ -155,6 +156,7 @@ class History:
 
         return change
 
+    @lasting()
     def _move_to_new_log(self, added: int) -> None:
         assert self.log is not None
         live = np.flatnonzero(self.counts)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyrnn._capture.eager import eager
 from anyrnn._layout import Integers
-from anyrnn._state.columns import Columns, grown, room_for
+from anyrnn._state.columns import Columns, grown, room_for, storable
 from anyrnn._state.connection import Connection
 from anyrnn._state.history import History
 from anyrnn._state.index import Change, Index, index_for
@@ -91,6 +91,7 @@ class Table:
 
         `slots` is what `find` gave, and `columns` is the table's state, or new if it has none.
         """
+        state = list(map(storable, state))
         changes: list[Change] = []
         if len(new := np.flatnonzero(slots < 0)):
             slots = slots.copy()

@@ -1,0 +1,32 @@
+"""Tensors that torch.func has wrapped, and the plain ones that must outlive a transform."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+
+def has_derivative(tensor: Tensor) -> bool:
+    """Backward or forward. A wrapper does not say what the transforms around it need, so it counts as having one."""
+    if tensor.requires_grad:
+        return True
+    if _functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor.is_floating_point() or tensor.is_complex()
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def value_of(tensor: Tensor) -> Tensor | None:
+    """Without the wrappers of `grad` and `jvp`. None under others, such as `vmap`, where it has no one value."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return None if _functorch.is_functorch_wrapped_tensor(tensor) else tensor
+
+
+@contextlib.contextmanager
+def lasting() -> Iterator[None]:
+    """Tensors that are made or written here belong to no transform, nor to inference mode."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield
