@@ -297,3 +297,13 @@ def test_a_converted_model_exports_as_before(make, exporter, monkeypatch):
         tensors(EXPORTERS[exporter](anyrnn.convert(model), *arguments)), tensors(expected), strict=True
     ):
         assert_close(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_converted_layer_exports_as_the_model_itself():
+    layer = nn.GRU(3, 5)
+    expected = layer(X)
+    for ours, theirs in zip(through_onnx(anyrnn.convert(layer), X), expected, strict=True):
+        assert_close(ours, theirs)
+    with pytest.raises(TypeError, match="by keyword"):
+        layer(X, None, [4, 4, 4])

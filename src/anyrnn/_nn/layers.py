@@ -29,9 +29,12 @@ _DENSE = (Tensor, nn.Parameter)
 
 class _Layer(nn.RNNBase):
     def forward(
-        self, input: Any, hx: Any = None, *, lengths: Any = None, mask: Any = None, starts: Any = None
+        self, input: Any, hx: Any = None, *nones: None, lengths: Any = None, mask: Any = None, starts: Any = None
     ) -> tuple[Any, Any]:
         """As in torch. `lengths`, `mask` and `starts` mean what they do in `scan`, where a start means zeros."""
+        # The TorchScript ONNX exporter passes the defaults of all arguments by position.
+        if nones and any(value is not None for value in nones):
+            raise TypeError("forward takes only input and hx by position; pass lengths=, mask= and starts= by keyword")
         result: tuple[Any, Any] | None = None
         plain = lengths is None and mask is None and starts is None
         if plain and (isinstance(input, PackedSequence) or (type(input) in _DENSE and not input.is_nested)):
