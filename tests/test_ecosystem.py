@@ -276,6 +276,45 @@ def test_vmap(kind, name):
     assert_transforms_alike(MAPS[name], *example(kind))
 
 
+class Stock(nn.Module):
+    """torch's cells, whose state must be probed for, and calls that torch's layers would take."""
+
+    by_hand = False
+
+    def __init__(self):
+        super().__init__()
+        self.cells = nn.ModuleList([nn.LSTMCell(2, 3), nn.GRUCell(3, 3, bias=False), nn.RNNCell(3, 3, True, "relu")])
+        self.layers = nn.ModuleList([anyrnn.nn.LSTM(3, 3), anyrnn.nn.GRU(3, 3)])
+
+    def forward(self, x):
+        for cell in self.cells:
+            x = anyrnn.scan(cell, x)[0] if not self.by_hand else self.loop(cell, x)
+        for layer in self.layers:
+            x = layer(x)[0] if not self.by_hand else self.loop(layer, x)
+        return x
+
+    def loop(self, module, x):
+        w_ih, w_hh, b_ih, b_hh = [*module.parameters(), 0, 0][:4]
+        h, c, y = x.new_zeros(ROWS, 3), 0, []
+        for x_t in x:
+            from_x, from_h = (x_t @ w_ih.T + b_ih).split(3, 1), (h @ w_hh.T + b_hh).split(3, 1)
+            sums = list(map(torch.add, from_x, from_h))
+            if len(sums) == 4:
+                c = sums[1].sigmoid() * c + sums[0].sigmoid() * sums[2].tanh()
+                h = sums[3].sigmoid() * c.tanh()
+            elif len(sums) == 3:
+                h = torch.lerp((from_x[2] + sums[0].sigmoid() * from_h[2]).tanh(), h, sums[1].sigmoid())
+            else:
+                h = sums[0].relu()
+            y.append(h)
+        return torch.stack(y)
+
+
+@pytest.mark.parametrize("name", [*MAPS, "jvp", "duals"])
+def test_transforms_that_torchs_own_recurrent_ops_lack(name):
+    assert_transforms_alike((MAPS | DERIVATIVES)[name], *example(Stock))
+
+
 @pytest.mark.parametrize("options", [{}, {"history": 3}, {"history": None, "memory": "1MB"}])
 def test_training_by_torch_func_leaves_the_table_that_backward_does(options, monkeypatch):
     monkeypatch.setattr("anyrnn._state.history.MIN_LOG_STEPS", 1)

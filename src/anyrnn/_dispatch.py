@@ -20,6 +20,7 @@ from anyrnn._capture.capture import Capture
 from anyrnn._capture.environment import autocast_dtype, find_obstacle, is_transformed
 from anyrnn._capture.registry import acquaintance, recognise
 from anyrnn._capture.signature import Signature
+from anyrnn._capture.transforms import mappable
 from anyrnn._cell.call import Stepped
 from anyrnn._cell.derived import is_caching, with_weights_derived
 from anyrnn._cell.probe import check_fit
@@ -86,7 +87,8 @@ def _execute(route: Route) -> Stepped:
         return stepped
     if route.capture and route.runner:
         return run_compiled(call.cell, route.capture, route.runner, call.recognised.weights, call.operands, call.layout)
-    return run_reference(call.cell, call.form, call.operands, call.layout)
+    with mappable():
+        return run_reference(call.cell, call.form, call.operands, call.layout)
 
 
 def _makes_graph(call: Call) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from anyrnn._capture.capture import Capture, capture
 from anyrnn._capture.environment import find_obstacle, isolated
 from anyrnn._capture.signature import Signature
+from anyrnn._capture.transforms import mappable
 from anyrnn._cell.call import Form
 from anyrnn._cell.probe import ZeroState, find_zero_state
 from anyrnn._cell.samples import Slot
@@ -45,7 +46,7 @@ class Profile:
         key = (form, inputs, torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled())
         found = self._zero_states.get(key)
         if found is None:
-            with _lock, isolated(False):
+            with _lock, isolated(False), mappable():
                 found = find_zero_state(cell, form, inputs)
                 if find_obstacle(weights, inputs[0].device) is None:
                     _remember(self._zero_states, key, found, MAX_SIGNATURES)

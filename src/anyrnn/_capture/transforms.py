@@ -8,6 +8,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from anyrnn._cell.mappable import MappableCells
+
 
 def has_derivative(tensor: Tensor) -> bool:
     """Backward or forward. A wrapper does not say what the transforms around it need, so it counts as having one."""
@@ -23,6 +25,15 @@ def value_of(tensor: Tensor) -> Tensor | None:
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return None if _functorch.is_functorch_wrapped_tensor(tensor) else tensor
+
+
+def in_vmap() -> bool:
+    return any(level.key() == _functorch.TransformType.Vmap for level in _functorch.get_interpreter_stack() or ())
+
+
+def mappable() -> contextlib.AbstractContextManager[object]:
+    """For running a cell itself."""
+    return MappableCells() if in_vmap() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

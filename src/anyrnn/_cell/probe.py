@@ -134,7 +134,11 @@ def _find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot], sample
 
 
 def _alike(left: Tensor, right: Tensor) -> bool:
-    return left.is_meta or torch.allclose(left, right, rtol=1e-5, atol=1e-6, equal_nan=True)
+    """Under vmap, which has no `allclose`, in all that it maps over."""
+    left, right = (side.to(torch.promote_types(side.dtype, torch.float32)) for side in (left, right))
+    near = (left - right).abs() <= 1e-6 + 1e-5 * torch.minimum(left.abs(), right.abs())
+    alike = near | (left == right) | (left.isnan() & right.isnan())
+    return left.is_meta or bool(torch.func.debug_unwrap(alike).all())
 
 
 def _find_misfit(cell: nn.Module, names: Sequence[str], slots: Sequence[Slot]) -> Exception | None:

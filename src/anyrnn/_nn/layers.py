@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import get_worker_info
 
 from anyrnn._capture.eager import eager
-from anyrnn._capture.environment import find_obstacle
+from anyrnn._capture.environment import find_obstacle, in_forward_mode, in_transform
+from anyrnn._capture.transforms import in_vmap
 from anyrnn._cell.layers import STOCK_FORWARDS, has_hooks
 from anyrnn._errors import NotFusable
 from anyrnn._flags import read_grid
@@ -39,7 +40,10 @@ class _Layer(nn.RNNBase):
         plain = lengths is None and mask is None and starts is None
         if plain and (isinstance(input, PackedSequence) or (type(input) in _DENSE and not input.is_nested)):
             # In this order a short call pays least, and no tracer sees a branch on the sizes.
-            if not (is_compiling() or is_tracing()) and costs.kernels_win(self, input):
+            untraced = not (is_compiling() or is_tracing())
+            if untraced and (in_transform() or in_forward_mode()) and _defeats_torchs_op(self):
+                result = _beyond_torch(self, input, hx, None, None, None)
+            elif untraced and costs.kernels_win(self, input):
                 result = _on_kernels(self, input, hx)
         elif isinstance(input, fx.Proxy):
             result = _as_one_node(self, input, hx, lengths=lengths, mask=mask, starts=starts)
@@ -104,6 +108,11 @@ def _weights(layer: nn.RNNBase) -> list[Any]:
     """Read as torch's `forward` reads them: they may be parametrised, dropped out, or swapped by functional_call."""
     layer._update_flat_weights()
     return list(layer._flat_weights)
+
+
+def _defeats_torchs_op(layer: nn.RNNBase) -> bool:
+    """None has a rule for vmap, and oneDNN's LSTM has no forward derivative."""
+    return in_vmap() or (layer.mode == "LSTM" and in_forward_mode())
 
 
 def _suits_kernels(tensors: list[Any]) -> bool:
