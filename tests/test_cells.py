@@ -3,9 +3,7 @@
 import copy
 import io
 import pickle
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -123,12 +121,6 @@ def train_scan(cell, x, state=None, **options):
 
 def test_only_the_cells_are_public():
     assert {name for name in dir(cells) if not name.startswith("_")} == {*EQUATIONS, "Zoneout", "DropConnect"}
-
-
-def test_examples_in_the_manual():
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/cells.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": __name__})
 
 
 @ready

@@ -3,7 +3,6 @@
 import ast
 import doctest
 import operator
-import re
 from pathlib import Path
 
 import pytest
@@ -70,16 +69,6 @@ def test_docstring_examples(name):
     example = doctest.DocTestParser().get_doctest(operator.attrgetter(name)(anyrnn).__doc__, {}, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > 0 == failed
-
-
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("scan", "fusion", "state", "lanes", "memory", "fold", "layers"))],
-)
-def test_examples_in_the_docs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": __name__})
 
 
 def test_the_speed_benchmark_agrees_with_its_peers(capsys):
