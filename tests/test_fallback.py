@@ -126,7 +126,7 @@ REASONS = {
     "rows convolved": (lambda m, z: F.conv1d(z.t()[None], z.new_ones(5, 5, 3), padding=1)[0].t(), "mixes the rows"),
     "rows pooled": (lambda m, z: F.avg_pool1d(z.t(), 3, 1, 1).t(), "avg_pool.* mixes the rows"),
     "median of all": (lambda m, z: z - z.median(), "median at .* mixes the rows"),
-    "validated": (lambda m, z: torch.distributions.Normal(z, 1).rsample(), "validate_args=False"),
+    "validated": (lambda m, z: torch.distributions.Normal(z, 1, validate_args=True).rsample(), "validate_args=False"),
     "rare noise": (lambda m, z: z + torch.poisson(z.detach().abs()), "poisson at .* draws random numbers"),
     "seeded noise": (
         lambda m, z: z * torch.rand(z.shape, generator=torch.default_generator),
