@@ -105,7 +105,7 @@ def test_steps_are_captured_once_and_replayed(stepwise, monkeypatch):
     cuda = mock.MagicMock(CUDAGraph=Graph)
     monkeypatch.setattr(graphs, "torch", types.SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
-    monkeypatch.setattr(graphs, "_local", types.SimpleNamespace())
+    monkeypatch.setattr(graphs, "_side_stream", mock.MagicMock())
     monkeypatch.setattr(jit, "launch", recording(launch))
     monkeypatch.setattr(torch, "mm", recording(mm))
     compare(nn.RNNCell(2, 9), torch.randn(23, 2, 2), backend="triton", starts=torch.rand(23, 2) < 0.1)
@@ -267,5 +267,4 @@ def test_a_layer_inside_a_cell(layer_type):
             return y[0], [leaf[0] for leaf in (final if paired else [final])]
 
     state = [torch.randn(2, 4) for _ in range(1 + (layer_type is nn.LSTM))]
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        compare(Wrapping(), torch.randn(3, 2, 3), state, backend="triton")
+    compare(Wrapping(), torch.randn(3, 2, 3), state, backend="triton")

@@ -1,5 +1,6 @@
 """Repeats a step's launches as a CUDA graph, so that the host does not pay for each."""
 
+import functools
 import threading
 from collections.abc import Callable
 
@@ -8,7 +9,8 @@ import torch
 # A graph holds so many steps, and is made only if it will be replayed so often.
 STEPS_PER_GRAPH, MIN_REPLAYS = 4, 4
 
-_local = threading.local()
+# Threads share one side stream, and captures share the state of torch's random generator.
+_lock = threading.Lock()
 
 
 def can_capture(device: torch.device) -> bool:
@@ -29,29 +31,34 @@ def repeat(step: Callable[[], None], times: int, device: torch.device) -> None:
         for _ in range(times):
             step()
         return
-    current, side, graph = torch.cuda.current_stream(device), _side_stream(device), torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
+    with _lock, torch.cuda.device(device):
+        current, side = torch.cuda.current_stream(device), _side_stream(device)
         side.wait_stream(current)
         try:
             with torch.cuda.stream(side):
                 # At least one, so that kernels are loaded and the library has its workspace for this stream.
                 for _ in range(times - replays * STEPS_PER_GRAPH):
                     step()
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    for _ in range(STEPS_PER_GRAPH):
-                        step()
-                finally:
-                    graph.capture_end()
+                _replay(step, replays)
         finally:
             current.wait_stream(side)
-        for _ in range(replays):
-            graph.replay()
 
 
+def _replay(step: Callable[[], None], replays: int) -> None:
+    """On the stream of the capture. The library's workspace belongs to that, and may be freed along with the graph."""
+    graph = torch.cuda.CUDAGraph()
+    # A stricter mode would fail if the garbage collector freed something of CUDA's meanwhile.
+    graph.capture_begin(capture_error_mode="relaxed")
+    try:
+        for _ in range(STEPS_PER_GRAPH):
+            step()
+    finally:
+        graph.capture_end()
+    for _ in range(replays):
+        graph.replay()
+
+
+@functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """The default stream cannot be captured."""
-    streams: dict[torch.device, torch.cuda.Stream] = vars(_local).setdefault("streams", {})
-    if device not in streams:
-        streams[device] = torch.cuda.Stream(device)
-    return streams[device]
+    return torch.cuda.Stream(device)
