@@ -38,7 +38,7 @@ SOURCE = """
                     train(cell, x, lengths=[steps] * rows, starts=torch.ones(rows, steps), batch_first=True)
         ptx = "".join(kernel.asm["ptx"] for kernel in found.values())
         report[name] = dict(zip(("registers", "spilled", "shared"), map(max, zip(*map(usage, found.values())))))
-        report[name].update(recompiled=len(found) - first, tensor_cores="mma" in ptx)
+        report[name].update(recompiled=len(found) - first, tensor_cores="mma" in ptx, flushes="div.rn.ftz" in ptx)
 
     for precision, width in {designs}:
         note(f"{{precision}} {{width}}", precision, LayerNormLSTM(width, width), torch.randn(2, 3, width))
@@ -61,7 +61,7 @@ def test_kernels_compile_once_and_fit(architecture, designs, tmp_path):
     report = json.loads(python(source, env | {"TRITON_CACHE_DIR": str(tmp_path)}, timeout=900))
     for name, found in report.items():
         # The least shared memory that a program may have on any GPU since sm_80.
-        assert found["shared"] <= 99 << 10 and not found["recompiled"], name
+        assert found["shared"] <= 99 << 10 and not found["recompiled"] and not found["flushes"], name
     for precision, width in designs:
         found = report[f"{precision} {width}"]
         assert found["spilled"] <= 64 and found["tensor_cores"] == (precision != "float32"), found

@@ -18,7 +18,8 @@ from anyrnn._backends.triton.frames import NUMBERS, Kernel
 OLDEST = (3, 6)
 MAX_LOADED = 512
 # Backward computes cheap values again and may compare them with stored ones, so both must round alike.
-OPTIONS = {"enable_fp_fusion": False, "num_stages": 3}
+# The math library would take subnormal numbers for zeros, which torch does not.
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "num_stages": 3}
 
 _NARROW = "def narrow(x, dtype: tl.constexpr):\n    return x.to(dtype)\n"
 
