@@ -16,6 +16,7 @@ from anyrnn._capture.crosscheck import DRAWS, is_close, tolerance_of
 from anyrnn._capture.environment import matmul_precision
 from anyrnn._cell.call import Operands
 from anyrnn._cell.generator import drawing_again, random_state
+from anyrnn._cell.rehearsal import rehearsed
 from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
 from anyrnn._compiler.partition import Sweep
 from anyrnn._errors import first_line
@@ -50,7 +51,8 @@ class VerifiedRunner:
         tolerance = STEPS * tolerance_of(self._capture.program.step, self._device)
         for _ in range(DRAWS):
             trial = self._trial(weights, backward, sampler)
-            expected = trial(self._staged)
+            with rehearsed():
+                expected = trial(self._staged)
             try:
                 found = trial(self.core)
             except torch.OutOfMemoryError:

@@ -12,6 +12,7 @@ from anyrnn._capture.signature import Signature
 from anyrnn._capture.trace import trace
 from anyrnn._cell.call import take_step
 from anyrnn._cell.probe import ROWS
+from anyrnn._cell.rehearsal import rehearsed
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
 from anyrnn._cell.sandbox import trial
@@ -100,7 +101,7 @@ def _try_step(cell: nn.Module, signature: Signature, sampler: Sampler) -> tuple[
     """Looks for effects on real tensors, so that a cell that stores what it computes never gets to store a fake one."""
     samples = [[sampler.rows(slot, ROWS) for slot in slots] for slots in (signature.inputs, signature.state)]
     try:
-        with trial(cell, sampler.weight) as run, signature.casting():
+        with trial(cell, sampler.weight) as run, signature.casting(), rehearsed():
             stepped = take_step(run.cell, signature.form, *samples)
     except Exception as error:
         raise NotFusable(f"it fails on made-up input ({first_line(error)})") from error

@@ -12,6 +12,7 @@ from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import gradients, take_step
 from anyrnn._cell.generator import drawing_again, random_state
 from anyrnn._cell.probe import MISFITS
+from anyrnn._cell.rehearsal import rehearsed
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import trial
 from anyrnn._compiler.evaluate import Evaluator, Values
@@ -26,11 +27,12 @@ DRAWS = 3
 FEW_ROWS = 5
 
 
-def tolerance_of(step: Step, device: torch.device) -> float:
+def tolerance_of(step: Step, device: torch.device, has_layers: bool = False) -> float:
     nodes = ancestors(step.results())
     halves = {node.dtype for node in nodes}.intersection(HALVES)
-    # TF32 has the precision of float16. Convolutions use it by default.
-    if device.type != "cpu" and (matmul_precision() == "tf32" or any(node.op == "torch" for node in nodes)):
+    # TF32 has the precision of float16. cuDNN uses it by default, for convolutions and recurrent layers.
+    may_use_cudnn = has_layers or any(node.op == "torch" and "conv" in node.params.name for node in nodes)
+    if device.type != "cpu" and (may_use_cudnn or matmul_precision() == "tf32"):
         halves.add(torch.float16)
     return max([TOLERANCE, *(HALF_ROUNDINGS * torch.finfo(dtype).eps for dtype in halves)])
 
@@ -45,7 +47,8 @@ def crosscheck(
     by_id = dict(zip(map(id, weights), copies))
     nodes = [node for node in ancestors(step.results()) if node.op != "input"]
     device = signature.inputs[0].device
-    evaluator, tolerance = Evaluator(nodes, device), tolerance_of(step, device)
+    has_layers = any(isinstance(module, nn.RNNBase) for module in cell.modules())
+    evaluator, tolerance = Evaluator(nodes, device), tolerance_of(step, device, has_layers)
     on_rows = [node for node in nodes if node.op == "torch" and any(arg.kind is Kind.ROW for arg in node.args)]
 
     def agrees(count: int, signed: bool) -> bool:
@@ -56,7 +59,7 @@ def crosscheck(
             leaf.requires_grad_(bool(needed))
         with drawing_again(device, random_state(device) if step.noise else None):
             noise = {draw.node: _drawn(draw, count, device) for draw in step.noise}
-        with signature.casting():
+        with signature.casting(), rehearsed():
             stepped = take_step(run.cell, signature.form, inputs, state)
         results = stepped.outputs + stepped.state
         if [leaf.dtype for leaf in results] != [node.dtype for node in step.outputs + step.next_state]:
@@ -125,7 +128,8 @@ def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler, tolerance: f
         shaken = sampler.rows(Slot(arg.shape, torch.float32, given[arg].device), FEW_ROWS)
         given[arg] = given[arg] + shaken if arg.dtype.is_floating_point else (shaken > 0.5).to(arg.dtype)
     try:
-        return holds(given)
+        with rehearsed():
+            return holds(given)
     except MISFITS:
         return True
 

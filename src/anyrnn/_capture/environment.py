@@ -117,14 +117,22 @@ def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 @contextlib.contextmanager
 def isolated(grad: bool) -> Iterator[None]:
-    """Hides the caller's autograd settings from a trial run, and the run from a checkpoint around the call."""
+    """Hides the caller's autograd settings from a trial run, and the run from a checkpoint around the call.
+
+    Its backward stays on this thread. A GPU's own thread may be in another backward, waiting for a lock held here.
+    """
     autograd = torch._C._autograd
     hooks = []
     while pair := autograd._top_saved_tensors_default_hooks(True):
         hooks.append(pair)
         autograd._pop_saved_tensors_default_hooks()
     try:
-        with torch.inference_mode(False), torch.set_grad_enabled(grad), torch.autograd.set_detect_anomaly(False):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad),
+            torch.autograd.set_detect_anomaly(False),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
     finally:
         for pair in reversed(hooks):

@@ -88,15 +88,17 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
 
 def _gated_cell(mode: str, x: Tensor, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
     state = hx if mode == "LSTM" else [hx]
-    if x.is_cuda and (dtype := autocast_dtype(x.device)):
+    if not x.is_cpu and (dtype := autocast_dtype(x.device)):
         state = [leaf.to(dtype) for leaf in state]
     following = advance(mode, x, state, w_ih, w_hh, b_ih, b_hh, None)
     return following if mode == "LSTM" else following[0]
 
 
 def _layer(name: str, *args: Any) -> Any:
-    op = getattr(torch.ops.aten, name)
-    return decomposition_table[op.data if isinstance(args[3], (list, tuple)) else op.input](*args)
+    op, packed = getattr(torch.ops.aten, name), isinstance(args[3], (list, tuple))
+    y, *final = decomposition_table[op.data if packed else op.input](*args)
+    given = args[1 + packed] if name == "lstm" else [args[1 + packed]]
+    return y, *[leaf.reshape(like.shape) for leaf, like in zip(final, given)]  # an LSTM's may have an axis too many
 
 
 # There, these are single opaque ops.

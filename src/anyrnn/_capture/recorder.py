@@ -123,10 +123,14 @@ class Recorder(FakeTensorMode):
         kinds = [leaf.node.kind for leaf in tree_leaves(traced) if isinstance(leaf, Traced)]
         result = self.fake(func, *args, **kwargs)
         fakes = _tensors_of(result)
-        if kinds and name == "_to_copy" and fakes[0].device != args[0].device:
+        if kinds and name == "_to_copy" and fakes[0].device not in (args[0].device, self.batch.device):
             raise NotFusable("moves a tensor to another device")
+        if "device" in kwargs:  # every value of the IR lies with the rows, even if the cell makes it on the host
+            traced[1]["device"] = self.batch.device
         out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname, _strides(fakes[0]))
         if draws(func, args, kwargs):
+            if fakes[0].device != self.batch.device:
+                raise NotFusable(f"draws on {fakes[0].device}; pass device= to draw where the rows are")
             return self._bound(result, self._draw(name, out, *traced))
 
         is_complex = any(leaf.is_complex() for leaf in tree_leaves((args, fakes)) if isinstance(leaf, Tensor))
@@ -201,7 +205,7 @@ class Recorder(FakeTensorMode):
         if real.dim() == 0 and not real.is_complex():
             self.bind(fake, self.batch.full((), cast(float, values), real.dtype))
             return fake
-        options = {"dtype": real.dtype, "device": real.device}
+        options = {"dtype": real.dtype, "device": self.batch.device}
         self.bind(fake, torch_calls.on_weights(self.batch, torch.tensor, (values,), options, fake)[0])
         return fake
 
@@ -239,4 +243,8 @@ def _strides(fake: Tensor) -> tuple[int, ...]:
 
 
 def _is_shorthand(func: Any) -> bool:
+    if (
+        func.overloadpacket.__name__ == "_fused_rms_norm"
+    ):  # it reaches a GPU, and its stand-in elsewhere writes in place
+        return False
     return bool(func._can_decompose() and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU))

@@ -20,7 +20,7 @@ from anyrnn._cell.call import gradients, take_step
 from anyrnn._cell.samples import Slot
 from anyrnn._cell.sandbox import trial
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Kind, Node, Step
+from anyrnn._compiler.ir import Argument, Kind, Node, Step, TorchCall
 from anyrnn._errors import NotFusable, dtype_name, first_line
 from anyrnn._tree import Structure
 
@@ -74,7 +74,7 @@ class _Tracer:
             if slot.dtype.is_complex and axis is not None:
                 raise NotFusable(f"takes or gives {dtype_name(slot.dtype)} numbers")
             node = self._batch.graph.input(role, position, shape, slot.dtype)
-            traced = Traced(self._batch, node, shape, axis)
+            traced = Traced(self._batch, self._with_the_rows(node, slot), shape, axis)
             with disable_functional_mode():
                 fake = self._recorder.fake(torch.empty, traced.full_shape, dtype=slot.dtype, device=slot.device)
             self._recorder.bind(fake, traced)
@@ -83,6 +83,15 @@ class _Tracer:
         stand_in: Tensor = FunctionalTensor.to_functional(fake)
         self._inputs[id(stand_in)] = fake, node
         return stand_in.requires_grad_(requires_grad)
+
+    def _with_the_rows(self, node: Node, slot: Slot) -> Node:
+        """A tensor that is a plain attribute stays on the host when its module moves to a GPU."""
+        if node.kind is Kind.ROW or slot.device == self._batch.device:
+            return node
+        call = TorchCall(
+            torch.ops.aten._to_copy.default, (Argument(0, node.shape, None),), {"device": self._batch.device}
+        )
+        return self._batch.graph.torch_call(call, [node], node.shape, node.dtype)
 
     def _traced(self, tensor: Tensor) -> Traced:
         return self._recorder.lookup(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)

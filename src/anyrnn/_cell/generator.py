@@ -1,17 +1,27 @@
 """The state of torch's default generator on a device."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
+
+
+def devices_of(tensors: Iterable[Tensor]) -> list[torch.device]:
+    """Where a module with these tensors may draw. It may have none, so every GPU counts once torch has started them."""
+    devices = [torch.device("cpu")]
+    if (kind := torch.accelerator.current_accelerator()) is not None:
+        devices += [tensor.device for tensor in tensors if tensor.device.type == kind.type]
+        if getattr(module := torch.get_device_module(kind), "is_initialized", bool)():
+            devices += [torch.device(kind.type, index) for index in range(module.device_count())]
+    return list(dict.fromkeys(devices))
 
 
 def random_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
 
-def _set_random_state(device: torch.device, state: Tensor) -> None:
+def set_random_state(device: torch.device, state: Tensor) -> None:
     if device.type == "cpu":
         torch.set_rng_state(state)
     else:
@@ -26,7 +36,7 @@ def drawing_again(device: torch.device, state: Tensor | None) -> Iterator[None]:
         return
     present = random_state(device)
     try:
-        _set_random_state(device, state)
+        set_random_state(device, state)
         yield
     finally:
-        _set_random_state(device, present)
+        set_random_state(device, present)

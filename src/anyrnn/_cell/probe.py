@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from anyrnn import _tree
 from anyrnn._cell.call import Form, Operands, Stepped, invoke, is_pair, sketch, take_step
+from anyrnn._cell.rehearsal import rehearsed
 from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
 from anyrnn._cell.sandbox import trial
 from anyrnn._errors import dtype_name, first_line
@@ -57,12 +58,12 @@ def first_tokens(
 def try_out(cell: nn.Module, use: Callable[[nn.Module], _Result]) -> _Result:
     """The user's hooks see a trial only if the cell cannot run without them."""
     if any(module._forward_hooks or module._forward_pre_hooks for module in cell.modules()):
-        with contextlib.suppress(*MISFITS), trial(cell, Sampler().weight) as run:
+        with contextlib.suppress(*MISFITS), trial(cell, Sampler().weight) as run, rehearsed():
             for module in run.cell.modules():
                 module._forward_hooks.clear()
                 module._forward_pre_hooks.clear()
             return use(run.cell)
-    with trial(cell, Sampler().weight) as run:
+    with trial(cell, Sampler().weight) as run, rehearsed():
         return use(run.cell)
 
 

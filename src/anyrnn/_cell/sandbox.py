@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn._cell.derived import uncached
+from anyrnn._cell.generator import devices_of, random_state, set_random_state
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.watch import Watch
 
@@ -45,11 +46,13 @@ def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
         for name, tensor in watch.tensors.items()
         if id(tensor) not in copies and not tensor.requires_grad and not tensor.is_inference()
     ]
-    accelerated = {tensor.device for tensor in watch.tensors.values() if tensor.is_cuda}
+    moments = {device: random_state(device) for device in devices_of(watch.tensors.values())}
     try:
-        with torch.random.fork_rng(list(accelerated)), uncached():
+        with uncached():
             yield run
     finally:
+        for device, moment in moments.items():
+            set_random_state(device, moment)
         for (name, value, keys), before in zip(watch.mutables, contents):
             if changed := put_back(value, keys, before):
                 part = changed[0] if isinstance(value, (dict, type)) else ""
@@ -108,6 +111,9 @@ def _restore(value: Any, before: dict[Any, Any], changed: list[Any]) -> None:
 
 
 def get_draws(generator: Any) -> Any:
+    """A device stands for its default generator."""
+    if isinstance(generator, torch.device):
+        return random_state(generator).numpy()
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
     if isinstance(generator, np.random.Generator):
@@ -116,7 +122,9 @@ def get_draws(generator: Any) -> Any:
 
 
 def set_draws(generator: Any, draws: Any) -> None:
-    if isinstance(generator, torch.Generator):
+    if isinstance(generator, torch.device):
+        set_random_state(generator, torch.from_numpy(draws))
+    elif isinstance(generator, torch.Generator):
         generator.set_state(torch.from_numpy(draws))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = draws

@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 
 from anyrnn._cell.call import gradients, graph_of
 from anyrnn._cell.derived import is_caching, left_by_hooks, uncached
+from anyrnn._cell.generator import devices_of
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.sandbox import get_draws, set_draws
 from anyrnn._cell.surroundings import Surroundings, same, without_gradient_hooks
@@ -60,13 +61,21 @@ class Twin:
         self._surroundings = Surroundings(watch, Watch(self._base))
         self._held, self._unwatched = watch.tensors, watch.obstacle is not None
         self._known = dict(_values(module))
-        self._generators = [*watch.generators, torch.default_generator]
-        self._generators += [torch.cuda.default_generators[index] for index in _gpus()]
-        device = next((tensor.device.type for tensor in self._originals if not tensor.is_meta), "cpu")
-        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        devices = devices_of(self._originals)
+        self._generators = [*watch.generators, *devices]
+        kinds = {device.type for device in devices}
+        self._autocasts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
         self._with_graph: set[_Place] = set()  # where a run leaves a tensor that has a graph
         self._probes: dict[_Place, Tensor] = {}
         self._graph_checked = False
+
+    @contextlib.contextmanager
+    def _casting(self, as_then: bool) -> Iterator[None]:
+        """Autocast is as it was when the twin was made, or else off."""
+        with contextlib.ExitStack() as stack:
+            for kind, dtype, enabled in self._autocasts:
+                stack.enter_context(torch.autocast(kind, dtype, enabled and as_then, cache_enabled=False))
+            yield
 
     def moment(self, module: nn.Module) -> Moment:
         """The present of the original, or of what `at` gave."""
@@ -120,7 +129,7 @@ class Twin:
                 self._surroundings.as_they_were(),
                 uncached(),
                 torch.set_grad_enabled(grad),
-                torch.autocast(*self._autocast, cache_enabled=False),
+                self._casting(True),
             ):
                 yield replica
         finally:
@@ -154,7 +163,7 @@ class Twin:
         wanted = [*self._stand_ins, *own, *self._probes.values()]
         if self._unwatched or not self._graph_checked:
             _require_no_other_leaves(results, wanted)
-        with without_gradient_hooks(self._stand_ins), torch.no_grad(), torch.autocast(self._autocast[0], enabled=False):
+        with without_gradient_hooks(self._stand_ins), torch.no_grad(), self._casting(False):
             grads = gradients(results, upstream, wanted)
         for (_, name), grad in zip(self._probes, grads[len(self._stand_ins) + len(own) :]):
             if grad is not None:
@@ -187,10 +196,6 @@ def _require_copyable(module: nn.Module) -> None:
             "fold, and memory= on the reference loop, cannot run a parametrised model inside parametrize.cached(), "
             "whose weights would lose their graph; call them outside that block"
         )
-
-
-def _gpus() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
 
 def _require_no_other_leaves(results: Sequence[Tensor], wanted: Sequence[Tensor]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from anyrnn import _tree
@@ -22,7 +23,8 @@ TOLERANCE = 1e-4
 # Some recurrences amplify rounding. Up to this, an error passes if the plain loop's own is of the same order.
 ROUNDING_LIMIT = 1e-2
 
-_DRAWS_IN_PLACE = (Tensor.uniform_, Tensor.normal_, Tensor.exponential_)
+_DRAWS_IN_PLACE = (Tensor.uniform_, Tensor.normal_, Tensor.exponential_, Tensor.bernoulli_)
+_DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d, torch.dropout)
 
 Results = dict[str, Tensor | None]
 
@@ -83,7 +85,9 @@ def _results(call: Call, backend: str, wide: bool, nudge: int = 0) -> Results:
         values = stepped.outputs + stepped.state
         generator = torch.Generator().manual_seed(0)
         # bfloat16 numbers are exact in every precision that the runs may have.
-        upstream = [torch.randn(value.shape, generator=generator).bfloat16().to(value) for value in values]
+        upstream = [
+            torch.randn(value.shape, generator=generator, device="cpu").bfloat16().to(value) for value in values
+        ]
         grads = gradients(values, upstream, list(sources.values()))
     names = _tree.paths(stepped.structure, "y") + [f"final {name}" for name in form.state_names()]
     return dict(zip(names + [f"the gradient of {name}" for name in sources], [*values, *grads]))
@@ -118,6 +122,10 @@ def _widen(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+def _narrow(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) else value
+
+
 class _InFloat64(TorchFunctionMode):
     """Widens the float32 tensors that a cell makes, or takes from a closure, as it runs."""
 
@@ -128,8 +136,10 @@ class _InFloat64(TorchFunctionMode):
         if func in (torch.rand_like, torch.randn_like):  # in float64 they would draw other numbers
             kwargs = {"dtype": torch.float32, **kwargs}
         if func in _DRAWS_IN_PLACE and args[0].is_floating_point():
-            return args[0].copy_(func(args[0].float(), *args[1:], **kwargs))
+            return args[0].copy_(func(*map(_narrow, args), **kwargs))
+        if func in _DROPOUTS and not args[0].is_cpu:
+            factors = func(torch.ones_like(args[0], dtype=torch.float32), *args[1:], **kwargs)
+            return args[0].mul_(factors) if kwargs.get("inplace") else _widen(args[0]) * factors
         if func in (torch.bernoulli, Tensor.bernoulli, torch.normal, torch.multinomial, Tensor.multinomial):
-            narrow = [arg.float() if isinstance(arg, Tensor) else arg for arg in args]
-            return _widen(func(*narrow, **kwargs))
+            return _widen(func(*map(_narrow, args), **kwargs))
         return _widen(func(*map(_widen, args), **kwargs))

@@ -10,6 +10,7 @@ from anyrnn._capture.environment import isolated, watching_draws
 from anyrnn._capture.registry import Profile
 from anyrnn._cell.call import take_step
 from anyrnn._cell.probe import MISFITS, first_tokens
+from anyrnn._cell.rehearsal import rehearsed
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import DRAWS_IN_PYTHON, trial
 
@@ -43,7 +44,7 @@ def _find_fault(call: Call) -> str | None:
     if state[0].is_meta:
         return None
     sampler = Sampler()
-    with trial(call.cell, sampler.weight) as run, watching_draws() as draws:
+    with trial(call.cell, sampler.weight) as run, rehearsed(), watching_draws() as draws:
 
         def step(inputs: list[Tensor], state: list[Tensor]) -> list[Tensor]:
             return take_step(run.cell, call.form, inputs, state).state

@@ -214,5 +214,5 @@ def frozen_batch_norm(
     channels = (x.shape[x.feature_axis(1)],) + (1,) * (len(x.shape) - 2)
     scale = rsqrt(out, var + eps)
     result = (x - mean.reshape(channels)) * (scale if weight is None else scale * weight).reshape(channels)
-    nothing = out.batch.full([0], 0, out.dtype)
-    return [result if bias is None else result + bias.reshape(channels), nothing, nothing]
+    saved = [out.batch.full([0], 0, out.dtype)] * 2 if out.batch.device.type == "cpu" else [mean, scale]
+    return [result if bias is None else result + bias.reshape(channels), *saved]
