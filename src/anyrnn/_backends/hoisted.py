@@ -17,6 +17,7 @@ from anyrnn._compiler.hoist import Hoisted
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
 from anyrnn._layout import Layout
+from anyrnn._transfer import uploaded
 
 # Of the widest value in a block of tokens. Larger blocks would take fresh pages for each result.
 BLOCK_ELEMENTS = 1 << 19
@@ -124,10 +125,7 @@ class _Run:
         given = {node: weights[node.params[1]].reshape(node.shape) for node in parts.shared if node.op == "input"}
         self._shared = evaluators.shared(given)
         active = np.flatnonzero(layout.counts())
-        self._rows, self._active = (
-            len(active),
-            None if len(active) == layout.rows else torch.from_numpy(active).to(device),
-        )
+        self._rows, self._active = len(active), None if len(active) == layout.rows else uploaded(active, device)
         self._per_row = dict(self._shared)
         if self._rows:
             for node in parts.per_row.reads:

@@ -51,7 +51,7 @@ def read_batch(layer: nn.RNNBase, input: Any, hx: Any) -> Batch:
     name, sizes, unbatched = type(layer).__name__, None, False
     if is_unpadded(input):
         x, checked = input, data_of(input)
-        sizes = torch.tensor([len(read_index(input, "input").lengths)])
+        sizes = torch.tensor([len(read_index(input, "input").lengths)], device="cpu")
     elif not isinstance(input, Tensor):
         raise TypeError(f"input must be a tensor or a PackedSequence, but is a {type(input).__name__}")
     elif input.dim() not in (2, 3):

@@ -35,7 +35,8 @@ def run_pieces(
         [_where(there((numbers == firsts[:, owners])[directions]), leaf[:, there(owners)]) for leaf in state]
     )
     paired = layer.mode == "LSTM"
-    packed, final = forward(PackedSequence(x[places], torch.tensor(sizes)), hx if paired or hx is None else hx[0])
+    pieces = PackedSequence(x[places], torch.tensor(sizes, device="cpu"))
+    packed, final = forward(pieces, hx if paired or hx is None else hx[0])
     y = packed.data.new_zeros(*grid.shape, packed.data.shape[1]).index_put(places, packed.data)
 
     ends = np.stack([_position(numbers == last[owners], owners, grid.rows) for last in lasts])[directions]
