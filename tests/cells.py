@@ -45,7 +45,7 @@ class Nested(nn.Module):
 
     def initial_state(self, n):
         memory = Memory(self.h0.expand(n, -1), self.rate.new_ones(n, *self.rate.shape))
-        return {"memory": memory, "count": torch.zeros(n, dtype=torch.long), "unused": None}
+        return {"memory": memory, "count": self.h0.new_zeros(n, dtype=torch.long), "unused": None}
 
     def forward(self, x, state):
         h, slow = state["memory"]

@@ -14,6 +14,8 @@ import anyrnn
 from anyrnn._cell.replica import replicate
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+if DEVICE.type == "cuda":  # the tests' tolerances are those of float32, forward and backward
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def _is_packed(tree):

@@ -251,7 +251,7 @@ class Branching(Elman):
 def test_a_branch_is_entered_only_at_steps_where_its_result_is_used(backend, reverse, used):
     cell, x, flags = Branching(), torch.randn(7, 9, 3), random_flags(7, 9) | {"reverse": reverse}
     state, upstream = [torch.randn(9, 5) for _ in range(3)], [torch.randn(7, 9, 5), *torch.randn(3, 9, 5)]
-    cell.initial_state = lambda n: (torch.zeros(n, 5),) * 3
+    cell.initial_state = lambda n: (cell.from_h.bias.new_zeros(n, 5),) * 3
     grads = []
     for module in (cell, copy.deepcopy(cell).double()):
         x_in, *state_in = (leaf.to(module.from_h.weight.dtype).requires_grad_() for leaf in (x, *state))

@@ -56,7 +56,7 @@ class Clockwork(nn.Module):
         self.register_buffer("periods", torch.tensor([1, 1, 2, 2, 3, 3]))
 
     def initial_state(self, n):
-        return self.read.weight.new_zeros(n, 2, 6), torch.zeros(n, dtype=torch.long), torch.ones(n, dtype=torch.long)
+        return self.read.weight.new_zeros(n, 2, 6), self.periods.new_zeros(n), self.periods.new_ones(n)
 
     def forward(self, x, state):
         h, clock, word = state

@@ -211,8 +211,7 @@ def test_layers_on_packed_pieces(kind, options, given, monkeypatch):
     flags = {"mask": turn(ours, mask), "starts": turn(ours, starts)}
 
     def on_the_device(layer, *arguments):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return moved(layer(*moved(arguments, DEVICE), lengths=lengths, **moved(flags, DEVICE)), "cpu")
+        return moved(layer(*moved(arguments, DEVICE), lengths=lengths, **moved(flags, DEVICE)), "cpu")
 
     def alone(layer, x, hx):
         return piece_by_piece(layer, x, hx if given else each(torch.zeros_like, layer(x)[1]), lengths, mask, starts)
@@ -226,8 +225,7 @@ def test_layers_take_the_kernels_only_for_flags_on_a_narrow_loop(as_on_a_gpu, la
     assert not costs.gpu_kernels_win(nn.LSTM(3, 300), x) and not costs.gpu_kernels_win(nn.LSTM(3, 8), x.double())
     monkeypatch.setattr(DeviceGrid, "__getattr__", lambda _, name: pytest.fail(f"{name} was fetched"))
     layer, starts = anyrnn.nn.GRU(3, 4, batch_first=True).to(DEVICE), torch.eye(3, 2, dtype=bool, device=DEVICE)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        restarted = layer(x[1:2, 1:])[0]
+    restarted = layer(x[1:2, 1:])[0]
     assert not launched
     assert_close(tensors(layer(x, starts=starts))[0][1:2, 1:], restarted)
     assert launched

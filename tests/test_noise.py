@@ -2,6 +2,7 @@
 
 import copy
 
+import gpu
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,14 +37,22 @@ def scanning(backend, **options):
     return lambda cell, x: scan(cell, x, backend=backend, **options)
 
 
+def gpu_loop(**options):
+    """A GPU has a generator of its own, whose numbers depend on the dtype."""
+    return lambda cell, x: gpu.scan(cell.float(), x.float(), None, backend="reference", **options)
+
+
 @pytest.mark.parametrize("backend", COMPILED)
 @pytest.mark.parametrize("name", ["dropout", "zoneout", "dropconnect"])
 def test_family(name, backend):
     family = FAMILIES[name](STEPS, ROWS, 19)
     cell, x = family.cell, family.x
-    assert_same_draws(cell, x, lambda *args: scanning(backend)(*args)[0], lambda *args: loop(*args, None))
+    on_gpu = backend == "triton" and gpu.DEVICE.type != "cpu"
+    if not on_gpu:
+        assert_same_draws(cell, x, lambda *args: scanning(backend)(*args)[0], lambda *args: loop(*args, None))
     for options in ({"reverse": True}, random_flags(STEPS, ROWS), {"reverse": True, **random_flags(STEPS, ROWS)}):
-        assert_same_draws(cell, x, scanning(backend, **options), scanning("reference", **options))
+        theirs = gpu_loop(**options) if on_gpu else scanning("reference", **options)
+        assert_same_draws(cell, x, scanning(backend, **options), theirs)
 
 
 def narrow(z):

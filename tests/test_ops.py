@@ -158,10 +158,10 @@ EXPRESSIONS = {
         + F.pad(z, (2, -2), value=0.5)
     ),
     "constants": lambda z: (
-        z * torch.linspace(0.5, 1, 19)
-        + torch.ones(len(z), 19) / 4
+        z * torch.linspace(0.5, 1, 19, device=z.device)
+        + torch.ones(len(z), 19).to(z.device) / 4
         - torch.full_like(z, 0.1)
-        + torch.tensor([0.25] * 19) * torch.arange(19) / 16
+        + (torch.tensor([0.25] * 19) * torch.arange(19)).to(z.device) / 16
     ),
     "empty slice": lambda z: torch.cat([z[:, :0], z, z[:, 19:]], 1),
     "running sums": lambda z: (
@@ -187,7 +187,7 @@ EXPRESSIONS = {
         (
             z.gather(1, (z.detach() * 5).long() % 19)
             + z[:, torch.arange(19) * 7 % 19 - 3]
-            + widen(grid(z).index_select(1, torch.tensor([2, 2, 0])))
+            + widen(grid(z).index_select(1, torch.tensor([2, 2, 0], device=z.device)))
             + widen(grid(z)[torch.arange(len(z)), z[:, :3].argmax(1)])
         )
         / 2
@@ -195,7 +195,7 @@ EXPRESSIONS = {
     "scatters": lambda z: (
         (
             z.scatter_add(1, (z.detach()[:, :7] * 5).long() % 19, z[:, :7].cos())
-            + z.index_add(1, torch.tensor([3, 3, 0]), z[:, :3])
+            + z.index_add(1, torch.tensor([3, 3, 0], device=z.device), z[:, :3])
             + z.index_put((torch.arange(len(z)), z.argmin(1)), z[:, 0] * 2)
             + F.one_hot(z.argmax(1), 19)
         )
@@ -250,7 +250,7 @@ USES_OF_WEIGHTS = {
     "from the left": lambda m, h: (m.w @ h.t()).t(),
     "sliced": lambda m, h: torch.cat([h @ part.t() for part in m.w.chunk(3)][::-1], 1) + h[:, :2] @ m.w[1:3],
     "joined": lambda m, h: h @ torch.cat([m.u, m.w[:, :3]], 1),
-    "antisymmetric": lambda m, h: h @ (m.w - m.w.t() - 0.1 * torch.eye(6)),
+    "antisymmetric": lambda m, h: h @ (m.w - m.w.t() - 0.1 * torch.eye(6, device=h.device)),
     "masked": lambda m, h: h @ (m.w * m.pattern) + h @ m.w.tril(),
     "low rank": lambda m, h: h @ (m.u @ m.u.t()) + h @ torch.diag(m.v),
     "squashed": lambda m, h: (
@@ -273,7 +273,9 @@ USES_OF_WEIGHTS = {
     ),
     "repeated for each row": lambda m, h: torch.bmm(m.w.expand(len(h), 6, 6), h[:, :, None])[..., 0],
     "group norm": lambda m, h: F.group_norm(h, 2, m.v, m.v.flip(0), eps=0.1),
-    "orthogonal": lambda m, h: h @ (m.w - m.w.t()).matrix_exp() + h @ torch.linalg.solve(m.w + 3 * torch.eye(6), m.w),
+    "orthogonal": lambda m, h: (
+        h @ (m.w - m.w.t()).matrix_exp() + h @ torch.linalg.solve(m.w + 3 * torch.eye(6, device=h.device), m.w)
+    ),
     "no state": lambda m, h: m.v,
 }
 
@@ -292,10 +294,11 @@ def test_parametrised_and_frozen_weights():
     compare(cell, torch.randn(4, 5, 3))
 
 
-def test_batch_norm_and_dropout_in_eval():
+@pytest.mark.parametrize("backend", ["fused", "triton"])
+def test_batch_norm_and_dropout_in_eval(backend):
     cell = Elman(3, 19, nn.Sequential(nn.BatchNorm1d(19), nn.Dropout(0.5))).eval()
     cell.shape[0].running_var.uniform_(0.5, 2)
-    compare(cell, torch.randn(4, 5, 3))
+    compare(cell, torch.randn(4, 5, 3), backend=backend)
 
 
 def test_custom_function_with_a_nonlinear_backward():

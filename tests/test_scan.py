@@ -152,7 +152,7 @@ def test_scalar_features(backend):
 def test_state_leaves_that_swap_or_stay(backend):
     class Shuffle(Elman):
         def initial_state(self, n):
-            return tuple(torch.ones(n, 5) for _ in range(5))
+            return tuple(self.from_h.bias.new_ones(n, 5) for _ in range(5))
 
         def forward(self, x, state):
             a, b, c, _, e = state
