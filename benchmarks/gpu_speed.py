@@ -97,7 +97,7 @@ def contenders(steps, rows, hidden, device, dtype):
     return groups
 
 
-def measure(shape, device, precision, seconds):
+def measure(shape, device, precision, seconds, failures):
     dtype = getattr(torch, precision, torch.float32)
     x, upstream = torch.randn(2, *shape, device=device).to(dtype)
 
@@ -122,9 +122,13 @@ def measure(shape, device, precision, seconds):
         )
         allowed = max(TOLERANCES[precision], 10 * worst_error(plain, exact))
         for name, (module, run) in group.items():
-            timed[name] = training(module, run, x)
-            if (error := worst_error(timed[name](), exact)) > allowed:
-                raise SystemExit(f"{name} differs from the float64 loop by {error:.1e} relative")
+            train = training(module, run, x)
+            try:
+                if (error := worst_error(train(), exact)) > allowed:
+                    raise ValueError(f"it differs from the float64 loop by {error:.1e} relative")
+                timed[name] = train
+            except Exception as failure:  # the other figures are still worth having
+                failures.append(f"{name}, {precision}, T,B,H = {shape}: {failure!r}")
     return take_turns(timed, seconds, 7 if seconds else 2)
 
 
@@ -136,16 +140,19 @@ def main(arguments=None):
     parser.add_argument("--device", type=torch.device, default="cuda", help="cpu only tries the program, interpreted")
     options = parser.parse_args(arguments)
     print(torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else "No GPU: times mean nothing")
+    failures = []
     for precision in options.precisions:
-        setting = "tf32" if precision == "tf32" else "ieee"
-        torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.rnn.fp32_precision = setting
+        # These also set the newer fp32_precision. The other way round, a peer that reads them would get an error.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
         for shape in options.shapes:
-            times = measure(tuple(map(int, shape.split(","))), options.device, precision, options.seconds)
+            times = measure(tuple(map(int, shape.split(","))), options.device, precision, options.seconds, failures)
             print(f"\n{precision}, T,B,H = {shape}")
             print("  ms:", "; ".join(f"{name} {1e3 * statistics.median(own):.2f}" for name, own in times.items()))
             for first, second, target in RATIOS:
-                found = ratio(times[first], times[second]) if first in times else "not measured"
+                found = ratio(times[first], times[second]) if first in times and second in times else "not measured"
                 print(f"  {first} / {second}: {found}" + f"  (target: {target})" * bool(target), flush=True)
+    if failures:
+        raise SystemExit("\n".join(["These failed:", *failures]))
 
 
 if __name__ == "__main__":
