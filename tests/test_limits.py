@@ -75,3 +75,13 @@ def test_state_with_too_many_tensors_for_a_header_is_not_saved(tmp_path, monkeyp
     rnn.clear()
     rnn.load(path)
     assert len(rnn.state()) == 5
+
+
+def test_what_nests_too_deep_to_be_loaded_is_never_stored():
+    rnn, deepest = anyrnn.Stateful(nn.Identity()), torch.ones(1, 1)
+    for _ in range(32):
+        deepest = [deepest]
+    with pytest.raises(ValueError, match="state may nest at most 32 deep"):
+        rnn.set_state([1], [[deepest]])
+    rnn.set_state([1], deepest)
+    rnn.restore(rnn.snapshot())

@@ -17,6 +17,8 @@ class Structure(NamedTuple):
     children: tuple["Structure", ...] = ()
 
 
+MAX_DEPTH = 32
+
 LEAF = Structure(Tensor)
 NOTHING = Structure(type(None))
 
@@ -28,20 +30,23 @@ def pair(first: Structure, second: Structure) -> Structure:
 def flatten(tree: Any, name: str) -> tuple[list[Tensor], Structure]:
     """`name` is what an error calls the tree."""
     leaves: list[Tensor] = []
-    return leaves, _flatten(tree, leaves, name)
+    return leaves, _flatten(tree, leaves, name, 0)
 
 
-def _flatten(tree: Any, leaves: list[Tensor], name: str) -> Structure:
+def _flatten(tree: Any, leaves: list[Tensor], name: str, depth: int) -> Structure:
     if isinstance(tree, Tensor):
         leaves.append(tree)
         return LEAF
     if tree is None:
         return NOTHING
+    if depth == MAX_DEPTH:
+        raise ValueError(f"{name} may nest at most {MAX_DEPTH} deep, but is deeper or holds itself; flatten it")
     if isinstance(tree, (tuple, list)):
-        return Structure(type(tree), (), tuple([_flatten(item, leaves, name) for item in tree]))
+        return Structure(type(tree), (), tuple([_flatten(item, leaves, name, depth + 1) for item in tree]))
     if isinstance(tree, dict):
         kind = dict if isinstance(tree, defaultdict) else type(tree)
-        return Structure(kind, tuple(tree), tuple([_flatten(item, leaves, name) for item in tree.values()]))
+        children = [_flatten(item, leaves, name, depth + 1) for item in tree.values()]
+        return Structure(kind, tuple(tree), tuple(children))
     raise TypeError(
         f"{name} must be a tensor, or a tuple, named tuple or dict of tensors, but holds a value of type "
         f"{type(tree).__name__}; convert it with torch.as_tensor"

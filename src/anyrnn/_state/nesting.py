@@ -3,9 +3,7 @@
 from collections import namedtuple
 from typing import Any
 
-from anyrnn._tree import LEAF, NOTHING, Structure
-
-MAX_DEPTH = 32
+from anyrnn._tree import LEAF, MAX_DEPTH, NOTHING, Structure
 
 
 def to_plain(structure: Structure) -> Any:
