@@ -85,3 +85,9 @@ def test_what_nests_too_deep_to_be_loaded_is_never_stored():
         rnn.set_state([1], [[deepest]])
     rnn.set_state([1], deepest)
     rnn.restore(rnn.snapshot())
+
+
+@pytest.mark.parametrize(("batch_size", "chunk_length"), [(2**20 + 1, 1), (2**10, 2**20 + 1)])
+def test_lanes_refuses_chunks_that_would_fill_memory(batch_size, chunk_length):
+    with pytest.raises(ValueError, match="batch_size may be at most 1,048,576"):
+        anyrnn.data.Lanes([torch.ones(3)], batch_size, chunk_length)

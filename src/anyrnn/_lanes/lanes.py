@@ -24,6 +24,8 @@ from anyrnn._lanes.reading import length_of, read_steps
 from anyrnn._lanes.sending import for_worker
 from anyrnn._layout import Integers
 
+MAX_LANES, MAX_CHUNK_STEPS = 1 << 20, 1 << 30
+
 
 class Chunk(NamedTuple):
     x: Any  # `[chunk_length, batch_size, ...]`, nested like a sequence, and zero behind a lane's end
@@ -68,11 +70,15 @@ class Lanes(Dataset[Chunk]):
         seed: int = 0,
     ) -> None:
         self._rows, self._steps = _read_count(batch_size, "batch_size", 1), _read_count(chunk_length, "chunk_length", 1)
+        if self._rows > MAX_LANES or self._rows * self._steps > MAX_CHUNK_STEPS:
+            raise ValueError(
+                f"batch_size may be at most {MAX_LANES:,}, and batch_size * chunk_length at most {MAX_CHUNK_STEPS:,}, "
+                f"but they are {batch_size} and {chunk_length}; use smaller chunks"
+            )
         self._split, self._shuffle = read_switch(split, "split"), read_switch(shuffle, "shuffle")
         self._seed = _read_count(seed, "seed", 0)
-        if isinstance(sequences, (Mapping, str, bytes)) or not (
-            hasattr(sequences, "__getitem__") or isinstance(sequences, Iterable)
-        ):
+        single = isinstance(sequences, (Mapping, str, bytes)) or getattr(sequences, "ndim", None) == 0
+        if single or not (hasattr(sequences, "__getitem__") or isinstance(sequences, Iterable)):
             raise TypeError(
                 f"sequences must be a list or dataset of sequences, but is a {type(sequences).__name__}; "
                 "put a single sequence in a list"
