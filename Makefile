@@ -16,9 +16,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-# The soaks and the guard pages at full size.
+# The soaks, the fuzzing and the guard pages at full size.
 test-long: $(VENV)/.installed-dev
-	LONG=1 $(BIN)/python -m pytest -rP tests/test_bad_days.py tests/test_bounds.py
+	LONG=1 $(BIN)/python -m pytest -rP tests/test_bad_days.py tests/test_bounds.py tests/test_fuzz.py
 
 # Tensors past 2^31 elements. It needs 11 GB of memory.
 test-huge: $(VENV)/.installed-dev

@@ -16,6 +16,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 def describe(tensor: torch.Tensor) -> str:
     """For example `float32[128, 8, 32]`."""
     place = "" if tensor.device.type == "cpu" else f" on {tensor.device}"
+    if tensor.is_nested and tensor.layout is torch.strided:  # it has no shape
+        return f"nested {dtype_name(tensor.dtype)}{place}"
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{place}"
 
 

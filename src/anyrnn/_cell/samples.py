@@ -54,7 +54,7 @@ class Sampler:
             return values.to(slot.device, slot.dtype)
         if slot.dtype is torch.bool:
             return (self._uniform((count, *slot.features), 0, 1) < 0.5).to(slot.device)
-        return slot.zeros(count) + self._integer
+        return slot.zeros(count).fill_(self._integer)
 
     def weight(self, tensor: Tensor) -> Tensor:
         """A copy with no zeros, because a weight that starts at zero would hide whatever it multiplies."""

@@ -34,12 +34,15 @@ def to_dense(keys: Any, values: Any, shape: Any) -> Any:
     sizes, given = _read_shape(shape), read_keys(keys)
     leaves, structure = _tree.flatten(values, "values")
     for name, leaf in zip(_tree.paths(structure, "values"), leaves):
+        if leaf.is_nested or leaf.layout is not torch.strided:
+            raise TypeError(f"{name} must be a dense tensor, but is nested or sparse")
         if leaf.shape[:1] != (given.size,):
             raise ValueError(f"{name} must have one row for each of the {given.size} keys, but is {describe(leaf)}")
-    nbytes = math.prod(sizes) * sum(max(leaf.shape[1:].numel(), 1) * leaf.itemsize for leaf in leaves)
+    places = math.prod(max(size, 1) for size in sizes)
+    nbytes = places * max(sum(max(leaf.shape[1:].numel(), 1) * leaf.itemsize for leaf in leaves), 1)
     if nbytes > MAX_BYTES:
         raise ValueError(
-            f"shape {sizes} would take {nbytes / 2**30:,.0f} GiB, over to_dense's limit of {MAX_BYTES >> 30} GiB; "
+            f"shape {sizes} would take {-(-nbytes >> 30):,} GiB, over to_dense's limit of {MAX_BYTES >> 30} GiB; "
             "use coarser coordinates, or work on the keys and their rows as they are"
         )
     if isinstance(given.values, list):

@@ -112,9 +112,8 @@ def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, bac
 
 
 def _check_arguments(events: Any, encode: Any, loss: Any, folder: Any) -> None:
-    if isinstance(events, (Mapping, Tensor, str)) or not (
-        isinstance(events, Iterable) or hasattr(events, "__getitem__")
-    ):
+    single = isinstance(events, (Mapping, Tensor, str)) or getattr(events, "ndim", None) == 0
+    if single or not (isinstance(events, Iterable) or hasattr(events, "__getitem__")):
         raise TypeError(
             f"events must be an iterable of chunks, but is a {type(events).__name__}; put a single chunk in a list"
         )

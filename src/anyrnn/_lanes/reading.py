@@ -47,7 +47,7 @@ def read_steps(sequence: Any, steps: slice | None, name: str) -> Any:
             return sequence
         array = np.asarray(memoryview(sequence) if isinstance(sequence, bytes) else sequence)
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-    except (TypeError, IndexError) as error:
+    except (TypeError, IndexError, ValueError, NotImplementedError) as error:
         if name in str(error):
             raise
         raise TypeError(f"{name} must hold numbers, with time first, but reading its steps failed: {error}") from error

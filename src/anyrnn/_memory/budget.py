@@ -20,7 +20,7 @@ def read_memory(memory: Any) -> int | None:
     elif isinstance(memory, bool) or not isinstance(memory, numbers.Real):
         raise TypeError(f"{_EXPECTED}, but is {memory!r}")
     else:
-        size = float(memory)
+        size = math.inf if isinstance(memory, int) and memory.bit_length() > 1000 else float(memory)
     if not 0 <= size < math.inf:
         raise ValueError(f"{_EXPECTED}, but is {memory!r}; pass None for no bound")
     return round(size)

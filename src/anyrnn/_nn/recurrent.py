@@ -57,7 +57,7 @@ class Recurrent(nn.Module):
                 f"reverse_cells must hold one cell for each of the {len(self.cells)} cells, "
                 f"but holds {len(self.reverse_cells)}"
             )
-        if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) <= 1:
+        if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real) or dropout < 0 or not dropout <= 1:
             raise ValueError(f"dropout must be a number from 0 to 1, but is {dropout!r}")
         self.dropout = float(dropout)
         layers = [layer for layer in map(_inner, self._in_order()) if isinstance(layer, nn.RNNBase)]
@@ -117,7 +117,7 @@ def _scan(cell: nn.Module, x: Any, state: Any, backend: str, shares: int, option
 def _read_cells(cells: Any, name: str) -> nn.ModuleList:
     # A Sequential takes no state, so it can only be meant as a list, unless it has a forward of its own.
     listed = getattr(type(cells), "forward", None) in (None, nn.ModuleList.forward, nn.Sequential.forward)
-    found = list(cells) if listed and isinstance(cells, Iterable) else [cells]
+    found = list(cells) if listed and isinstance(cells, Iterable) and not hasattr(cells, "ndim") else [cells]
     if not found:
         raise ValueError(f"{name} must hold at least one cell, but is empty")
     for cell in found:

@@ -28,6 +28,10 @@ def adapt(table: Table, subject: Subject, live: Table) -> None:
     """As `load_state_dict` does, brings what was read to the cell's device and precision, as soon as they are known."""
     if table.state is None:
         return
+    log = table.history.log if table.history else None
+    empty = any(slot.device.type == "meta" for slot in table.state.slots + (log.inputs.slots if log else ()))
+    if empty and not any(weight.is_meta for weight in subject.tensors):
+        raise Unreadable("it is on the meta device, and holds no values")
     table.convertible = True
     blank = live.state if live.fitted else fitted_columns(subject, Table(), None)
     if blank is not None:

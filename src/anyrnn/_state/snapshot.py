@@ -88,7 +88,7 @@ def from_snapshot(snapshot: Any, cell: dict[str, Any] | None, depth: int | None)
         raise
     except KeyError as error:
         raise Unreadable(f"it is corrupt: it lacks {error}") from error
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise Unreadable(f"it is corrupt: {error}") from error
 
 

@@ -176,7 +176,7 @@ class Stateful(nn.Module):
         if not seconds >= 0:
             raise ValueError(f"seconds must be 0 or more, but is {seconds}")
         with self._calls.store.lock:
-            self._table.forget(np.flatnonzero(self._table.used_at <= time.time() - seconds))
+            self._table.forget(np.flatnonzero(self._table.used_at <= time.time() - min(seconds, 1e18)))
 
     @eager
     def clear(self) -> None:
