@@ -528,3 +528,11 @@ def test_deepcopy_keeps_the_users_classes():
 def test_a_torchscript_cell(wrap):
     cell = nn.GRUCell(3, 5)
     assert_close(anyrnn.Stateful(wrap(torch.jit.script(cell)))(CHUNK), anyrnn.scan(cell, CHUNK)[0])
+
+
+def test_a_refused_call_in_lower_precision_does_not_round_the_history():
+    rnn = anyrnn.Stateful(nn.GRUCell(3, 5), history=2)
+    rnn(CHUNK)
+    with pytest.raises(TypeError, match="x is bfloat16"):
+        rnn(CHUNK.bfloat16())
+    assert torch.equal(rnn.snapshot()["tensors"]["history.inputs.0"], CHUNK[-2:].transpose(0, 1).flatten(0, 1))

@@ -60,10 +60,11 @@ class Advance:
             continues, moves = by_row.continues, moves | by_row.starts
         if self._replays:
             history = table.with_history()
-            history.admit(_tree.pair(inputs.x, inputs.context), inputs.leaves)
             kept = history.plan(slots, by_row, self._policy.history) if update else None
-
-        state = self._recall(columns, slots, initial, continues)
+            with history.admitting(_tree.pair(inputs.x, inputs.context), inputs.leaves):
+                state = self._recall(columns, slots, initial, continues)
+        else:
+            state = self._recall(columns, slots, initial, continues)
         # A learned initial state stays in the graph even when unused, or DDP would wait for its gradient.
         initial = initial if restarts or any(leaf.requires_grad for leaf in initial) else []
         call = Call.of(subject, form, Operands(inputs.leaves, state, initial, inputs.constants), layout, *self._memory)
@@ -84,6 +85,7 @@ class Advance:
             places = layout.last_steps(kept.new)
             steps = at_places(inputs.leaves, places)
             states = at_places(began_from, places) if self._reveals else states_at(call, self._policy.backend, places)
+            history.admit(_tree.pair(form.x, form.context), inputs.leaves)
             changes.append(history.record(slots, kept, _tree.pair(form.x, form.context), steps, columns, states))
 
         def finish() -> None:

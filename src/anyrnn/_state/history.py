@@ -5,7 +5,8 @@ together. A call writes its keys' steps anew at the log's end, which costs no mo
 when the log is full the live steps move to a new one.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -99,6 +100,16 @@ class History:
                 f"{describe_rows(structure, slots)}; pad or convert it, or call detach() first"
             )
         self.log = None
+
+    @contextlib.contextmanager
+    def admitting(self, structure: _tree.Structure, inputs: Sequence[Tensor]) -> Iterator[None]:
+        """For a replay alone. To admit may round the log, which a call that stores nothing must leave as it was."""
+        log = self.log
+        try:
+            self.admit(structure, inputs)
+            yield
+        finally:
+            self.log = log
 
     def plan(self, slots: Integers, restarts: Restarts, depth: int | None) -> Kept:
         """`slots` has -1 for a new key."""
