@@ -25,6 +25,7 @@ from anyrnn._state import file as state_file
 SCALE = 25 if os.environ.get("LONG") else 1
 PACKAGE = str(Path(anyrnn.__file__).parent)
 T, B = 4, 3
+UNSUPPORTED = "not implemented for '|meta tensor; no data"  # torch's own words for a dtype or device
 ALSO_CALLED = {"cells": "cell"}
 
 
@@ -125,7 +126,7 @@ class Trials:
             # What the cell raises passes through, and a layer raises what torch's would.
             the_cells = where.name == "forward" and not where.filename.startswith(PACKAGE)
             as_torchs = function is _layer and (own or where.filename.endswith("rnn.py"))
-            unsupported = isinstance(error, NotImplementedError) and "not implemented for '" in str(error)  # a dtype
+            unsupported = isinstance(error, NotImplementedError) and re.search(UNSUPPORTED, str(error))
             if not (the_cells or as_torchs or unsupported or (own and named and isinstance(error, allowed))):
                 shown = {name: repr(arguments[name])[:100] for name in names}
                 self.faults.setdefault((where.filename, where.lineno), f"{error!r:.200} from {shown}")
@@ -238,7 +239,7 @@ def _to_dense(keys, values, shape):
     volume = anyrnn.to_dense(keys, values, shape)
     for leaf, rows in zip(tensors(volume), tensors(values)):
         for key, row in zip(keys, rows) if rows.is_cpu else ():
-            assert leaf[tuple(map(int, key))].tolist() == row.tolist()
+            assert leaf[tuple(int(number) for number in (key if np.ndim(key) else [key]))].tolist() == row.tolist()
 
 
 def _lanes(**arguments):
@@ -289,6 +290,7 @@ ENTRIES = {
 @pytest.mark.parametrize("name", ENTRIES)
 def test_other_entries(name):
     choose, trials = random.Random(2), Trials()
+    trials.attempt(*ENTRIES[name](), [])
     for _ in range(80 * SCALE):
         function, good = ENTRIES[name]()
         trials.attempt(function, *near(choose, good))

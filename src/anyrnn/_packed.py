@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from anyrnn import _tree
 from anyrnn._errors import describe
 from anyrnn._flags import read_event_flags, read_flags, to_array
 from anyrnn._layout import Flags, Integers, Places, Ragged, ranges
@@ -23,11 +24,12 @@ def is_unpadded(value: Any) -> bool:
     return value.is_nested if isinstance(value, Tensor) else isinstance(value, PackedSequence)
 
 
-def members(tree: Any) -> list[Any]:
-    """The leaves of a tree, in which a `PackedSequence` counts as one."""
-    if isinstance(tree, PackedSequence) or not isinstance(tree, (tuple, list, dict)):
+def members(tree: Any, depth: int = 0) -> list[Any]:
+    """The leaves of a tree, in which a `PackedSequence` counts as one. What lies too deep is refused later."""
+    if isinstance(tree, PackedSequence) or not isinstance(tree, (tuple, list, dict)) or depth == _tree.MAX_DEPTH:
         return [] if tree is None else [tree]
-    return [member for item in (tree.values() if isinstance(tree, dict) else tree) for member in members(item)]
+    items = tree.values() if isinstance(tree, dict) else tree
+    return [member for item in items for member in members(item, depth + 1)]
 
 
 def map_members(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -15,7 +15,7 @@ from anyrnn._layout import Grid, Integers, Layout
 from anyrnn._state.columns import Columns, replaced
 from anyrnn._state.fit import in_order
 from anyrnn._subject import Subject
-from anyrnn._tree import unflatten
+from anyrnn._tree import MAX_DEPTH, unflatten
 
 
 class Model(nn.Module):
@@ -62,11 +62,11 @@ def require_chunk(chunk: Any, number: int) -> None:
             )
 
 
-def _requires_grad(value: Any) -> bool:
-    if isinstance(value, (Mapping, tuple, list)):
+def _requires_grad(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, (Mapping, tuple, list)) and depth < MAX_DEPTH:
         items = value.values() if isinstance(value, Mapping) else value
         nested = any(issubclass(kind, (Tensor, Mapping, tuple, list)) for kind in set(map(type, items)))
-        return nested and any(map(_requires_grad, items))
+        return nested and any(_requires_grad(item, depth + 1) for item in items)
     return isinstance(value, Tensor) and value.requires_grad
 
 

@@ -37,6 +37,8 @@ def from_plain(plain: Any, depth: int = 0) -> Structure:
     names = plain.get("keys", plain.get("fields", range(len(children))))
     if not len(children) == len(names) == len(set(names)):
         raise ValueError("its tensors and their names do not match")
+    if not all(isinstance(name, (str, int)) for name in names):
+        raise ValueError("the names of its tensors are not strings or integers")
     if "keys" in plain:
         return Structure(dict, tuple(names), children)
     return Structure(namedtuple("State", names, rename=True) if "fields" in plain else tuple, (), children)
