@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # The version that development uses. The package itself takes any torch from 2.11.
 TORCH = torch==2.13.0
+# The oldest that the GPU kernels support.
+TRITON = "triton==3.6.0; sys_platform == 'linux'"
 # The ends of that range. On Linux pip takes CUDA builds of several GB, unless TORCH_INDEX is PyTorch's CPU index.
 OTHER_TORCHES ?= 2.11.0 2.14.1
 TORCH_INDEX ?=
@@ -71,5 +73,5 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	$(BIN)/pip install --quiet $(TORCH) $(TRITON) --editable ".[dev]"
 	touch $@
