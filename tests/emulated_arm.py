@@ -88,7 +88,7 @@ def install(emulator):
         return code
 
     jit.load = remembering
-    threads.Task.__call__ = lambda task, workers, job: emulator.call(task._address, 0, workers, job, job=job)
+    threads.Task.__call__ = lambda task, workers, job, *_: emulator.call(task._address, 0, workers, job, job=job)
     routines = keymap._routines()
     for name, address in routines["kept alive"].addresses.items():
         routines[name] = functools.partial(emulator.call, address)

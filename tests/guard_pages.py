@@ -95,7 +95,7 @@ class Fence:
         assert address <= end, f"{key} points into no known buffer"
         return min([end, *(other for other in pointers if address < other)]) - address - self.shortfall[key]
 
-    def _launch(self, call, task, workers, job):
+    def _launch(self, call, task, workers, job, *options):
         name, places, layout = self._tasks[task._address]
         self.launches[name] += 1
         numbers = _bytes_at(job, 8 * layout.size).view(np.int64).copy()
@@ -104,7 +104,7 @@ class Fence:
 
         def run(moved_job, *moved):
             _bytes_at(moved_job, numbers.nbytes).view(np.int64)[list(pointers)] = moved
-            call(task, workers, moved_job)
+            call(task, workers, moved_job, *options)
 
         self.on_copies(run, [(numbers.ctypes.data, numbers.nbytes), *spans])
 

@@ -25,12 +25,12 @@ class _Call:
     moment: Tensor | None  # the random state that a cell with noise began from
 
     def split(self, tensors: Any) -> tuple[list[Tensor], Operands]:
-        weights = len(self.capture.weights_read)
-        inputs = weights + len(self.capture.signature.inputs)
-        state = inputs + len(self.capture.signature.state)
-        sequences = inputs - self.capture.signature.constants
-        constants = list(tensors[sequences:inputs])
-        leaves = [*tensors[weights:sequences], *[leaf.expand(self.layout.shape[0], *leaf.shape) for leaf in constants]]
+        weights, signature = len(self.capture.weights_read), self.capture.signature
+        inputs = weights + len(signature.inputs)
+        state, sequences = inputs + len(signature.state), inputs - signature.constants
+        leaves, constants = [*tensors[weights:sequences]], [*tensors[sequences:inputs]]
+        for leaf in constants:
+            leaves.append(leaf.expand(self.layout.shape[0], *leaf.shape))
         return tensors[:weights], Operands(leaves, tensors[inputs:state], tensors[state:], constants)
 
     def forward(self, tensors: Any, tape: Tape | None) -> tuple[list[Tensor], list[Tensor]]:
@@ -48,7 +48,7 @@ def run_compiled(
     tensors = [weights[position] for position in capture.weights_read]
     tensors += operands.sequences + operands.constants + operands.state + operands.initial
     if capture.signature.differentiable:
-        results = list(_Scan.apply(call, *tensors))  # type: ignore[no-untyped-call]
+        results = list(_apply(call, *tensors))
         outputs, final = results[: len(capture.output_slots)], results[len(capture.output_slots) :]
     else:
         outputs, final = call.forward(tensors, None)
@@ -66,7 +66,8 @@ class _Scan(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         step = call.capture.program.step
         grads = step.output_grads + step.next_state_grads
-        ctx.mark_non_differentiable(*[result for result, grad in zip(outputs + final, grads) if grad is None])
+        if None in grads:
+            ctx.mark_non_differentiable(*[result for result, grad in zip(outputs + final, grads) if grad is None])
         return (*outputs, *final)
 
     @staticmethod
@@ -94,6 +95,10 @@ class _Scan(torch.autograd.Function):
         return None, *_in_order(found, input_grads, capture.weights_read, operands, tensors, needed)
 
 
+# `Function.apply` first looks through its arguments for torch.func, whose calls never come this way.
+_apply = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
+
+
 def new_input_grads(capture: Capture, sweep: Sweep, layout: Layout) -> dict[int, Tensor]:
     slots = capture.signature.inputs[: len(capture.signature.inputs) - capture.signature.constants]
     return {position: layout.new_sequence(*slot) for position, slot in enumerate(slots) if position in sweep.outputs}
@@ -107,25 +112,23 @@ def _in_order(
     tensors: list[Tensor],
     needed: tuple[bool, ...],
 ) -> list[Tensor | None]:
+    sequences = len(operands.sequences)
+    grads = [*map(found.weights.get, weights_read), *map(input_grads.get, range(sequences))]
+    grads += map(found.constants.get, range(sequences, len(operands.inputs)))
+    grads += map(found.state.get, range(len(operands.state)))
+    grads += map(found.initial.get, range(len(operands.initial)))
     # Autograd may adopt a tensor as a weight's `.grad`, so two must not get the same memory. Context is alike.
-    storages = set()
-
-    def own(grad: Tensor | None) -> Tensor | None:
-        if grad is not None:
+    storages, written = set(), range(len(weights_read), len(weights_read) + sequences)
+    for position, (grad, need) in enumerate(zip(grads, needed)):
+        if grad is None or not need:
+            grads[position] = None
+            continue
+        if position not in written:
             storage = grad.untyped_storage().data_ptr()
             grad = grad.clone() if storage in storages or not grad.is_contiguous() else grad
             storages.add(storage)
-        return grad
-
-    grads = [own(found.weights.get(position)) for position in weights_read]
-    grads += [input_grads.get(position) for position in range(len(operands.sequences))]
-    grads += [own(found.constants.get(position)) for position in range(len(operands.sequences), len(operands.inputs))]
-    grads += [found.state.get(position) for position in range(len(operands.state))]
-    grads += [found.initial.get(position) for position in range(len(operands.initial))]
-    return [
-        None if grad is None or not need else grad if grad.shape == tensor.shape else grad.reshape(tensor.shape)
-        for grad, tensor, need in zip(grads, tensors, needed)
-    ]
+        grads[position] = grad if grad.shape == (shape := tensors[position].shape) else grad.reshape(shape)
+    return grads
 
 
 def _through_reference(

@@ -2,11 +2,13 @@
 
 import array
 from collections.abc import Hashable, Mapping
+from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from anyrnn._backends.cpu.memory import CPU
 from anyrnn._compiler.ir import Node
 from anyrnn._errors import describe, dtype_name
 from anyrnn._layout import Integers
@@ -38,13 +40,21 @@ class Arguments:
 
     def whole(self, key: Hashable, tensor: Tensor, size: int, dtype: torch.dtype) -> int:
         """A tensor of `size` elements, to be read in its flat order."""
-        tensor = _readable(tensor, dtype, tensor.numel() == size).contiguous()
-        address = self.job[self._places.get(key, -1)] = self._pointer(tensor, size * dtype.itemsize)
+        if address := plain_address(tensor, dtype, size * dtype.itemsize):
+            self._alive.append(tensor)
+        else:
+            address = self._pointer(_readable(tensor, dtype, tensor.numel() == size).contiguous(), size * dtype.itemsize)
+        self.job[self._places.get(key, -1)] = address
         return address
 
     def given(self, key: Hashable, tensor: Tensor, leading: tuple[int, ...], node: Node) -> None:
         """A tensor `[T, B, ...]` or `[B, ...]` that holds values of `node`, with any strides."""
         shape, axes = tensor.shape, len(leading)
+        if shape[:axes] == leading and (address := plain_address(tensor, node.dtype, prod(leading) * node.nbytes)):
+            self._alive.append(tensor)
+            job, place, rows = self.job, self._places[key], leading[-1]
+            job[place], job[place + 1], job[place + 2] = address, node.nbytes * (rows > 1), node.nbytes * rows
+            return
         tensor = _readable(tensor, node.dtype, shape[:axes] == leading and shape[axes:].numel() == node.size)
         if tensor.is_contiguous():
             extent = tensor.nbytes
@@ -63,6 +73,12 @@ class Arguments:
         self._alive.append(tensor)
         self._place_rows(key, tensor.data_ptr(), tensor, axes)
 
+    def new_rows(self, key: Hashable, rows: int, features: tuple[int, ...], node: Node) -> Tensor:
+        """For the kernel to fill. The caller keeps it alive."""
+        tensor, place = torch.empty((rows, *features), dtype=node.dtype, device=CPU), self._places[key]
+        self.job[place], self.job[place + 1] = tensor.data_ptr(), node.nbytes
+        return tensor
+
     def table(self, position: int, tensor: Tensor, node: Node) -> None:
         """A state table's rows. The caller keeps them alive."""
         _readable(tensor, node.dtype, tensor.is_contiguous() and tensor.shape[1:].numel() == node.size)
@@ -80,6 +96,15 @@ class Arguments:
             raise RuntimeError(f"scan was given a tensor, {describe(tensor)}, whose memory has been freed or shrunk")
         self._alive.append(tensor)
         return address
+
+
+def plain_address(tensor: Tensor, dtype: torch.dtype, nbytes: int) -> int:
+    """0 unless the tensor is so many bytes of contiguous memory, which hold its values as they are."""
+    if tensor.dtype is dtype and tensor.nbytes == nbytes and tensor.is_cpu and tensor.is_contiguous():
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        if address and address + nbytes <= storage.data_ptr() + storage.nbytes() and not tensor.is_neg():
+            return address
+    return 0
 
 
 def address_of(tensor: Tensor, node: Node, rows: int, alive: list[Tensor]) -> int:

@@ -26,6 +26,11 @@ MIN_BLOCK_TOKENS, MAX_BLOCK_TOKENS = 96, 192
 MAX_TILE_ROWS = 48
 # Python sees Ctrl-C only between launches, so in one a worker does no more multiply-adds than this.
 WORK_PER_LAUNCH = 1 << 32
+# Fewer bytes of weights, or of their gradients, are dealt with sooner by one thread than by waking the others.
+SHARED_BYTES = 48 << 10
+
+_TAPE_KEYS = ("records", "end_records", "no_tape", ("capacity", Region.TAPE))
+_LAUNCH_KEYS = ("panels", "packed", "scratch", "report", "phase")
 
 
 def work_per_token(sweep: Sweep) -> int:
@@ -79,9 +84,23 @@ class Kernel:
         self._constants = array.array("q", bytes(8 * (job.size + 1)))
         for key, number in constants.items():
             self._constants[job.places.get(key, -1)] = number
+        self._sums = [
+            (node, node.shape[::-1] if total.transposed else node.shape, job.places[node], total.transposed)
+            for node, total in self.schedule.accumulators.items()
+        ]
+        self._tape_places, self._launch_places = (
+            [job.places.get(key, -1) for key in keys] for keys in (_TAPE_KEYS, _LAUNCH_KEYS)
+        )
+        self._planned: tuple[Plan | None, array.array[int]] = None, self._constants
 
-    def arguments(self) -> Arguments:
-        return Arguments(self._places, self._constants)
+    def arguments(self, plan: Plan) -> Arguments:
+        """Calls of one size have one plan, which is written once."""
+        last, job = self._planned
+        if last is not plan:
+            arguments = Arguments(self._places, self._constants)
+            arguments.update(plan.arguments)
+            self._planned = plan, (job := arguments.job)
+        return Arguments(self._places, job)
 
     def tape_bytes(self, plan: Plan, tokens: int | None = None) -> int:
         tokens = plan.tokens if tokens is None else tokens
@@ -92,8 +111,9 @@ class Kernel:
         size = self.tape_bytes(plan, tokens)
         start = arguments.whole("tape", memory.allocate(size) if tape is None else tape, size, torch.uint8)
         end_records = start + size - 8 * plan.pieces
-        arguments.update({"records": end_records - 8 * tokens, "end_records": end_records, "no_tape": tape is None})
-        arguments.update({("capacity", Region.TAPE): round_up(tokens, CACHE_LINE)})
+        job, (records_at, end_records_at, no_tape_at, capacity_at) = arguments.job, self._tape_places
+        job[records_at], job[end_records_at] = end_records - 8 * tokens, end_records
+        job[no_tape_at], job[capacity_at] = tape is None, round_up(tokens, CACHE_LINE)
 
     def _evaluate(self, weights: dict[int, Tensor]) -> Values:
         values: Values = {}
@@ -106,12 +126,12 @@ class Kernel:
         """Of a sealed cell, or of `Weights`."""
         kept = weights.prepared if isinstance(weights, Weights) and not self._sealed else self._prepared
         if self.schedule not in kept:
-            values, arguments = self._evaluate(weights), self.arguments()
+            values, arguments = self._evaluate(weights), Arguments(self._places, self._constants)
             panels = memory.allocate(self.schedule.panel_bytes)
             for node in self._operands:
                 values[node] = values[node].contiguous()
                 arguments.whole(node, values[node], node.size, node.dtype)
-            with memory.scratch(self._scratch_bytes) as start:
+            with memory.Scratch(self._scratch_bytes) as start:
                 arguments.update({"panels": panels.data_ptr(), "scratch": start, "workers": 1})
                 self._prepare(1, arguments.address)
             kept[self.schedule] = LaidOut(values, panels)
@@ -126,40 +146,31 @@ class Kernel:
         values = dict(laid_out.values) if laid_out else self._evaluate(weights)
         for node in self._operands:
             arguments.whole(node, values[node], node.size, node.dtype)
-        sums = self.schedule.accumulators
-        for node, total in sums.items():
-            values[node] = torch.empty(
-                node.shape[::-1] if total.transposed else node.shape, dtype=node.dtype, device=memory.CPU
-            )
-        arguments.update({node: values[node].data_ptr() for node in sums})
-        arguments.update(plan.arguments)
+        schedule, job, address, workers = self.schedule, arguments.job, arguments.address, plan.workers
+        for node, shape, place, transposed in self._sums:
+            total = torch.empty(shape, dtype=torch.float32, device=memory.CPU)
+            job[place], values[node] = total.data_ptr(), total.t() if transposed else total
         if self.tape_bytes_per_token:
             self._add_tape(arguments, plan, tape)
 
-        unfinished, failed = array.array("q", [0]), array.array("q", [0])
-        panel_bytes, workers, job = 0 if laid_out else self.schedule.panel_bytes, plan.workers, arguments.address
-        with memory.scratch(panel_bytes + workers * self._scratch_bytes) as start:
-            arguments.update(
-                {"panels": start, "scratch": start + panel_bytes, "unfinished": unfinished.buffer_info()[0]}
-            )
-            if self.schedule.checks:
-                arguments.update({"failed": failed.buffer_info()[0]})
-            if laid_out:
-                arguments.update({"panels": laid_out.panels.data_ptr(), "packed": 1})
-            self._prepare(workers, job)
-            for phase in range(plan.phases)[:: -1 if self.schedule.sweep.backward else 1]:
-                arguments.update({"phase": phase})
-                unfinished[0] = 1
-                while unfinished[0]:
-                    unfinished[0] = 0
-                    self._run(workers, job)
-                    if failed[0]:
-                        raise failure(self.schedule.checks[failed[0] - 1])
-            if sums:
-                self._gather(workers, job)
+        report = array.array("q", [0, 0])  # whether work is left, and which check has failed
+        panel_bytes = 0 if laid_out else schedule.panel_bytes
+        alone = panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
+        panels_at, packed_at, scratch_at, report_at, phase_at = self._launch_places
+        job[report_at] = report.buffer_info()[0]
+        with memory.Scratch(panel_bytes + workers * self._scratch_bytes) as start:
+            job[panels_at], job[packed_at] = (laid_out.panels.data_ptr(), 1) if laid_out else (start, 0)
+            job[scratch_at] = start + panel_bytes
+            self._prepare(workers, address, alone)
+            for phase in range(plan.phases)[:: -1 if schedule.sweep.backward else 1]:
+                job[phase_at], report[0] = phase, 1
+                while report[0]:
+                    report[0] = 0
+                    self._run(workers, address)
+                    if report[1]:
+                        raise failure(schedule.checks[report[1] - 1])
+            if self._sums:
+                self._gather(workers, address, alone)
 
-        for node, total in sums.items():
-            if total.transposed:
-                values[node] = values[node].t()
         self._finish(values)
-        return {position: values[node] for position, node in self.schedule.sweep.weight_grads.items()}
+        return {position: values[node] for position, node in schedule.sweep.weight_grads.items()}

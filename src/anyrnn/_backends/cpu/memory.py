@@ -1,8 +1,6 @@
 """Raw memory for kernels. A fresh page costs more than the arithmetic that a small cell does on it."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -44,15 +42,21 @@ def _take_spare(nbytes: int) -> NDArray[np.uint8] | None:
     return memory if nbytes <= len(memory) <= 2 * nbytes else None
 
 
-@contextlib.contextmanager
-def scratch(nbytes: int) -> Iterator[int]:
-    """The address of memory that no other call is using."""
-    try:
-        memory = _kept.pop()
-    except IndexError:
-        memory = allocate(nbytes)
-    if memory.numel() < nbytes:
-        memory = allocate(nbytes)
-    yield memory.data_ptr()
-    if memory.numel() <= MAX_KEPT_BYTES:
-        _kept[:] = [memory]
+class Scratch:
+    """A context that gives the address of memory that no other call is using."""
+
+    __slots__ = ("_memory",)
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            memory = _kept.pop()
+        except IndexError:
+            memory = allocate(nbytes)
+        self._memory = memory if memory.nbytes >= nbytes else allocate(nbytes)
+
+    def __enter__(self) -> int:
+        return self._memory.data_ptr()
+
+    def __exit__(self, *_: object) -> None:
+        if self._memory.nbytes <= MAX_KEPT_BYTES:
+            _kept[:] = [self._memory]

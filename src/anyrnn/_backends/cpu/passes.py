@@ -105,7 +105,7 @@ def emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> Non
     if any(access.by_row for access in accesses):
         given["rows"] = frame.scratch("block_rows") + first * 8
     if any(node.op == "checked" for node in item.nodes):
-        given["failed"] = frame.job.pointer("failed")
+        given["failed"] = frame.job.pointer("report") + 8
     with frame.code.apart([*given.values(), *(access.start for access in accesses)]) as code:
         inside = iter(code.parameters)
         given = {name: next(inside) for name in given}

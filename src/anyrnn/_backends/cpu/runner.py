@@ -14,12 +14,12 @@ from anyrnn._backends.cpu.pointwise import has_kernel, has_type
 from anyrnn._backends.cpu.schedule import Region, Schedule
 from anyrnn._backends.cpu.stepper import Stepper
 from anyrnn._backends.cpu.target import host
-from anyrnn._backends.runner import Gradients, Tape, Upstream
+from anyrnn._backends.runner import Gradients, Tape, Upstream, require_kernels
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
 from anyrnn._compiler.partition import Sweep
-from anyrnn._errors import NotFusable, dtype_name
+from anyrnn._errors import NotFusable
 from anyrnn._layout import Layout, Ragged
 
 # Less forward work than this, in multiply-adds, is done before another thread has woken.
@@ -76,26 +76,25 @@ class CpuRunner:
         sweep = self.sweep
         kernel = self.kernel(sweep)
         plan = make_plan(layout, min(threads.available(), self._most_workers), self._tokens_per_worker)
-        arguments = kernel.arguments()
+        arguments = kernel.arguments(plan)
         _add_sequences(arguments, sweep, layout, {"inputs": operands.inputs}, dict(enumerate(outputs)))
         _add_constants(arguments, sweep, layout, operands.constants)
         final = self._add_carry(arguments, sweep, layout, operands.state)
         for position, leaf in enumerate(operands.initial):
             arguments.given(("initial", position), leaf, (layout.rows,), sweep.carry[position][0])
-        arguments.update({"reverse": layout.reverse})
+        arguments.update({"reverse": layout.reverse, "no_outputs": not outputs})
         if (marks := layout.marks()) is not None:
             columns = layout.shape[1]
             arguments.update({"marks": marks.ctypes.data, "marks_per_step": columns, "marks_per_row": columns > 1})
         if isinstance(layout, Ragged):
             arguments.integers("events", layout.events)
             arguments.integers("offsets", layout.offsets)
-        arguments.update({"no_outputs": not outputs})
         if tape is not None:
             size = kernel.tape_bytes(plan)
-            if tape.room is None or len(tape.room) < size:
+            if tape.room is None or tape.room.nbytes < size:
                 tape.room, tape.tensors = None, []
                 tape.room = memory.allocate(max(size, tape.room_bytes))
-            tape.tensors, tape.plan = [tape.room if len(tape.room) == size else tape.room[:size]], plan
+            tape.tensors, tape.plan = [tape.room if tape.room.nbytes == size else tape.room[:size]], plan
         kernel.launch(arguments, plan, weights, None if tape is None else tape.tensors[0])
         return list(final.values())
 
@@ -110,7 +109,7 @@ class CpuRunner:
         input_grads: dict[int, Tensor],
     ) -> Gradients:
         kernel = self.kernel(sweep)
-        arguments = kernel.arguments()
+        arguments = kernel.arguments(tape.plan)
         _add_sequences(
             arguments, sweep, layout, {"inputs": operands.inputs, "output_grads": upstream.outputs}, input_grads
         )
@@ -132,9 +131,8 @@ class CpuRunner:
         for position, (node, _) in sweep.carry.items():
             if (leaf := first[position]) is not None:
                 arguments.given(("first_carry", position), leaf, (layout.rows,), node)
-            slot = Slot(node.shape, node.dtype, memory.CPU) if sweep.backward else self._signature.state[position]
-            last[position] = slot.empty(layout.rows)
-            arguments.own(("last_carry", position), last[position], 1)
+            features = node.shape if sweep.backward else self._signature.state[position].features
+            last[position] = arguments.new_rows(("last_carry", position), layout.rows, features, node)
         return last
 
 
@@ -163,14 +161,6 @@ def _add_constants(arguments: Arguments, sweep: Sweep, layout: Layout, constants
 
 
 def _require_kernels(sweep: Sweep, lanes: int) -> None:
-    given = [*sweep.inputs, *sweep.constants]
-    for node in (*sweep.loop, *sweep.row_values(), *sweep.sums, *sweep.constants):
-        values = [node] if node in given else [node, *node.args]
-        if any(value.dtype is torch.float64 for value in values):
-            raise NotFusable("it computes in float64, and kernels compute in float32")
-        if node.op == "torch" and node not in given:
-            raise NotFusable(f"{node.params.name} at {node.source} has no kernel, and the next state depends on it")
-        if not (has_type(node) if node in given else has_kernel(node)):
-            raise NotFusable(f"{node.op} at {node.source} has no kernel for {dtype_name(values[-1].dtype)}")
+    require_kernels(sweep, has_kernel, has_type)
     if sum(Schedule(sweep.hoisting_only_products(), lanes).pitches.values()) > MAX_ROW_BYTES:
         raise NotFusable(f"a step holds more than {MAX_ROW_BYTES >> 20} MB for each row")

@@ -72,7 +72,7 @@ class Stepper:
         workers = self.workers(rows)
         tile = min(TILE_ROWS, -(-rows // workers))
         claimed = array.array("q", [workers * tile])
-        with memory.scratch(workers * self.scratch_bytes) as start:
+        with memory.Scratch(workers * self.scratch_bytes) as start:
             arguments.update({"scratch": start, "workers": workers, "tile": tile, "claimed": claimed.buffer_info()[0]})
             self.task(workers, arguments.address)
 

@@ -44,8 +44,9 @@ class Task:
         """The call for one worker, with its arguments converted once."""
         return functools.partial(self._call, ctypes.c_int64(0), ctypes.c_int64(1), ctypes.c_void_p(job))
 
-    def __call__(self, workers: int, job: int) -> None:
-        if workers == 1 or available() == 1:
+    def __call__(self, workers: int, job: int, in_turn: bool = False) -> None:
+        """With `in_turn`, the calling thread does all workers' parts."""
+        if workers == 1 or in_turn or available() == 1:
             self._call(0, workers, job)
         elif _parallel_for()(0, workers, 1, self._address, job):
             raise RuntimeError("torch could not start its threads")

@@ -72,7 +72,7 @@ class Walk:
             progress[1] = self.closes_tile.choose(0, self._steps_done + self._steps)
             progress[2] = tokens_done + self.tokens
         with code.when(progress[0] < tiles):
-            job.pointer("unfinished")[0] = 1
+            job.pointer("report")[0] = 1
 
     def _fill_block(self) -> None:
         code, longest = self._code, self._counts[0]
