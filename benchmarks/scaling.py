@@ -39,7 +39,9 @@ def threads(seconds):
     for name in ("M", "L", "XL"):
         steps, rows, _ = SHAPES[name]
         skewed = dense(*SHAPES[name])
-        skewed.options["lengths"] = (steps * torch.linspace(1, 0.1, rows) ** 3).long().clamp(min=1)[torch.randperm(rows)]
+        skewed.options["lengths"] = (
+            (steps * torch.linspace(1, 0.1, rows) ** 3).long().clamp(min=1)[torch.randperm(rows)]
+        )
         for kind, case in (("dense", dense(*SHAPES[name])), ("lengths from 1 to T", skewed)):
             report(f"{name}, {kind}", *(on_threads(count, checked(case).ours) for count in (1, 2)), seconds)
 

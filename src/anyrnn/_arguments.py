@@ -86,7 +86,8 @@ def read_call_of(subject: Subject, x: Any, state: Any, memory: Any = None, **opt
         initial = leaves if restarts else []
     else:
         structure, slots = subject.zero_state(inputs.x, inputs.context, inputs.leaves)
-        leaves = [slot.zeros(rows) for slot in slots]
+        zeros = {slot: slot.zeros(rows) for slot in set(slots)}  # nothing writes to them
+        leaves = [*map(zeros.__getitem__, slots)]
     if not leaves:
         raise ValueError("state, or the cell's initial_state, must hold at least one tensor, but holds none")
     form = Form(inputs.x, inputs.context, structure)
@@ -166,6 +167,8 @@ def _read_unpadded(
 
 
 def _with_context(leaves: list[Tensor], x: _tree.Structure, context: Any, layout: Layout) -> Inputs:
+    if context is None:
+        return Inputs(leaves, x, _tree.NOTHING, layout, [])
     constants, structure = read_rows(context, "context", layout.rows, leaves[0].device)
     repeated = [leaf.expand(layout.shape[0], *leaf.shape) for leaf in constants]
     return Inputs(leaves + repeated, x, structure, layout, constants)

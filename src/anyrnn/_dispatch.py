@@ -32,6 +32,7 @@ from anyrnn._memory.compiled import CompiledEngine
 from anyrnn._memory.engine import Engine
 from anyrnn._memory.looped import LoopEngine
 from anyrnn._reference import run_reference
+from anyrnn._transfer import CPU
 
 _NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 
@@ -173,7 +174,7 @@ def _with_weights_derived(call: Call, backend: str) -> Call:
 
 
 def is_for_gpu(backend: str, device: torch.device) -> bool:
-    return backend == "triton" or device.type != "cpu"
+    return backend == "triton" or device != CPU
 
 
 def _capture(call: Call, backend: str) -> Capture:

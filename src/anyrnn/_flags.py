@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from anyrnn._layout import DeviceGrid, Flags, Grid, Held, Integers
-from anyrnn._transfer import promised
+from anyrnn._transfer import CPU, promised
 
 
 def read_grid(
@@ -26,7 +26,7 @@ def read_grid(
 
 
 def may_hold(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")
+    return device != CPU and device.type != "meta"
 
 
 def lies_on(device: torch.device, value: Any, shape: tuple[int, ...]) -> bool:

@@ -7,6 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+# To compare with it is ten times as fast as to read a device's type.
+CPU = torch.device("cpu")
+
 
 def uploaded(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)

@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from anyrnn._transfer import CPU
+
 _PLAIN = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
 
@@ -23,7 +25,7 @@ def find_obstacle(tensors: Iterable[Tensor], device: torch.device, casts: bool =
         return "it is called under a torch.func transform"
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return "it is called under a tracer or a TorchDispatchMode"
-    if device.type == "meta":
+    if device != CPU and device.type == "meta":
         return "its tensors are on the meta device"
     if not casts and autocast_dtype(device):
         return "it is called under autocast"

@@ -43,7 +43,9 @@ class Arguments:
         if address := plain_address(tensor, dtype, size * dtype.itemsize):
             self._alive.append(tensor)
         else:
-            address = self._pointer(_readable(tensor, dtype, tensor.numel() == size).contiguous(), size * dtype.itemsize)
+            address = self._pointer(
+                _readable(tensor, dtype, tensor.numel() == size).contiguous(), size * dtype.itemsize
+            )
         self.job[self._places.get(key, -1)] = address
         return address
 

@@ -64,12 +64,15 @@ class Kernel:
         shared = ancestors(self._operands + [node for node in finishing if node.kind is Kind.SHARED])
         self._weights = [node for node in shared if node.op == "input"]
         self._once = Evaluator([node for node in shared if node.op != "input"], memory.CPU)
+        read_by_torch = {*finishing, *(arg for node in shared for arg in node.args)}
+        self._computed_from = [node for node in self._weights if node in read_by_torch]
         self._finish = Evaluator(sweep.finish, memory.CPU)
         self._sealed = sealed
         self._prepared: dict[Schedule, LaidOut] = {}
 
         pitches = self.schedule.pitches
         self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
+        self._tape_pitch, self._tape_slack = pitches[Region.TAPE], self.schedule.slack[Region.TAPE]
         tokens = BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1)
         tokens = self._block_tokens = min(max(tokens, MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
         layout = scratch_layout(self.schedule, MAX_TILE_ROWS, tokens)
@@ -104,7 +107,7 @@ class Kernel:
 
     def tape_bytes(self, plan: Plan, tokens: int | None = None) -> int:
         tokens = plan.tokens if tokens is None else tokens
-        return self.schedule.region_bytes(Region.TAPE, round_up(tokens, CACHE_LINE)) + 8 * (tokens + plan.pieces)
+        return self._tape_pitch * round_up(tokens, CACHE_LINE) + self._tape_slack + 8 * (tokens + plan.pieces)
 
     def _add_tape(self, arguments: Arguments, plan: Plan, tape: Tensor | None) -> None:
         tokens = plan.workers * self._block_tokens if tape is None else plan.tokens
@@ -116,10 +119,9 @@ class Kernel:
         job[no_tape_at], job[capacity_at] = tape is None, round_up(tokens, CACHE_LINE)
 
     def _evaluate(self, weights: dict[int, Tensor]) -> Values:
-        values: Values = {}
-        for node in self._weights:
-            weight = weights[node.params[1]]
-            values[node] = weight if weight.shape == node.shape else weight.reshape(node.shape)
+        values = {node: weights[node.params[1]] for node in self._weights}
+        for node in self._computed_from:
+            values[node] = values[node].reshape(node.shape)
         return self._once(values)
 
     def laid_out(self, weights: dict[int, Tensor]) -> LaidOut:

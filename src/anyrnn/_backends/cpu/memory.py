@@ -1,6 +1,7 @@
 """Raw memory for kernels. A fresh page costs more than the arithmetic that a small cell does on it."""
 
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,15 +9,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anyrnn._backends.cpu.schedule import CACHE_LINE
-
-CPU = torch.device("cpu")
+from anyrnn._transfer import CPU as CPU
 
 # One piece of scratch memory, up to this size, is kept for the next call.
 MAX_KEPT_BYTES = 32 << 20
 # And so is the last large tape that was freed, up to this size.
 MAX_SPARE_BYTES = 64 << 20
 
-_kept: list[Tensor] = []
+
+class _Piece(NamedTuple):
+    memory: Tensor
+    address: int
+    size: int
+
+
+_kept: list[_Piece] = []
 _spare: list[NDArray[np.uint8]] = []
 
 
@@ -45,18 +52,20 @@ def _take_spare(nbytes: int) -> NDArray[np.uint8] | None:
 class Scratch:
     """A context that gives the address of memory that no other call is using."""
 
-    __slots__ = ("_memory",)
+    __slots__ = ("_piece",)
 
     def __init__(self, nbytes: int) -> None:
         try:
-            memory = _kept.pop()
+            piece = _kept.pop()
         except IndexError:
-            memory = allocate(nbytes)
-        self._memory = memory if memory.nbytes >= nbytes else allocate(nbytes)
+            piece = None
+        if piece is None or piece.size < nbytes:
+            piece = _Piece(memory := allocate(nbytes), memory.data_ptr(), nbytes)
+        self._piece = piece
 
     def __enter__(self) -> int:
-        return self._memory.data_ptr()
+        return self._piece.address
 
     def __exit__(self, *_: object) -> None:
-        if self._memory.nbytes <= MAX_KEPT_BYTES:
-            _kept[:] = [self._memory]
+        if self._piece.size <= MAX_KEPT_BYTES:
+            _kept[:] = [self._piece]

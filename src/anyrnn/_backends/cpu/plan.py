@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anyrnn._backends.cpu import threads
 from anyrnn._layout import Grid, Integers, Layout
 
 MAX_PHASES = 2
@@ -98,7 +99,8 @@ def make_plan(layout: Layout, most_workers: int, tokens_per_worker: int) -> Plan
     steps, rows = layout.shape[0], layout.rows
     counts = None if isinstance(layout, Grid) and layout.full else layout.counts()
     tokens = steps * rows if counts is None else int(counts.sum())
-    workers = max(min(most_workers, rows, tokens // tokens_per_worker), 1)
+    wanted = min(most_workers, rows, tokens // tokens_per_worker)
+    workers = min(wanted, threads.available()) if wanted > 1 else 1
     if counts is None:
         return _full_plan(steps, rows, workers, tokens_per_worker)
     return Plan(np.full(rows, steps) if layout.lengths is None else layout.lengths, counts, workers, tokens_per_worker)

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from anyrnn._backends.cpu import memory, threads
+from anyrnn._backends.cpu import memory
 from anyrnn._backends.cpu.arguments import Arguments
 from anyrnn._backends.cpu.launch import Kernel, work_per_token
 from anyrnn._backends.cpu.plan import make_plan
@@ -75,7 +74,7 @@ class CpuRunner:
     ) -> list[Tensor]:
         sweep = self.sweep
         kernel = self.kernel(sweep)
-        plan = make_plan(layout, min(threads.available(), self._most_workers), self._tokens_per_worker)
+        plan = make_plan(layout, self._most_workers, self._tokens_per_worker)
         arguments = kernel.arguments(plan)
         _add_sequences(arguments, sweep, layout, {"inputs": operands.inputs}, dict(enumerate(outputs)))
         _add_constants(arguments, sweep, layout, operands.constants)
