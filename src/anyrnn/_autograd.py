@@ -96,7 +96,7 @@ class _Scan(torch.autograd.Function):
 
 
 # `Function.apply` first looks through its arguments for torch.func, whose calls never come this way.
-_apply = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _Scan).apply
 
 
 def new_input_grads(capture: Capture, sweep: Sweep, layout: Layout) -> dict[int, Tensor]:
