@@ -3,6 +3,7 @@
 Rows are sorted by falling count, so that the rows still active at a row's k-th step are a prefix.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ from torch import Tensor
 
 from anyrnn._backends.tokens import Tokens
 from anyrnn._layout import DETACH, SKIP, START, Flags, Grid, Integers, Layout, Ragged, ranges
+from anyrnn._transfer import CPU
+
+# The packing of a small call without lengths or flags is kept for the next of its size.
+MAX_KEPT_TOKENS = 1 << 14
 
 
 class Boundary(NamedTuple):
@@ -21,7 +26,7 @@ class Boundary(NamedTuple):
     detach: Tensor | None
 
 
-_OPEN = Boundary(None, None)
+OPEN = Boundary(None, None)
 
 
 class Block(NamedTuple):
@@ -51,7 +56,8 @@ class Packing:
             return Boundary(*(torch.from_numpy(rows).to(device) if rows.any() else None for rows in flags))
 
         self.order = torch.from_numpy(order).to(device)
-        self.restore = torch.from_numpy(np.argsort(order)).to(device)
+        self._restore = torch.from_numpy(np.argsort(order)).to(device)
+        self._is_sorted = bool((order[1:] > order[:-1]).all())
         self.end = boundary(*end_flags)
         self.blocks = []
         in_place = isinstance(layout, Grid) and layout.full and not layout.reverse
@@ -62,8 +68,29 @@ class Packing:
             times, columns = (of[edges[steps[0]] : edges[steps[-1] + 1]] for of in places)
             tokens = Tokens.at(times, columns, device)
             tokens = tokens._replace(times=slice(steps[0], steps[-1] + 1)) if in_place else tokens
-            boundaries = [boundary(*(of[edges[k] : edges[k + 1]] for of in flags)) if flagged else _OPEN for k in steps]
+            boundaries = [boundary(*(of[edges[k] : edges[k + 1]] for of in flags)) if flagged else OPEN for k in steps]
             self.blocks.append(Block(tokens, [sizes[k] for k in steps], boundaries))
+
+    def sorted(self, rows: Tensor) -> Tensor:
+        return self._copy(rows, self.order)
+
+    def restored(self, rows: Tensor) -> Tensor:
+        return self._copy(rows, self._restore)
+
+    def _copy(self, rows: Tensor, order: Tensor) -> Tensor:
+        return rows.clone(memory_format=torch.contiguous_format) if self._is_sorted else rows[order]
+
+
+def pack(layout: Layout, block_tokens: int, device: torch.device) -> Packing:
+    plain = isinstance(layout, Grid) and layout.full and not layout.has_starts and layout.detach is None
+    if plain and device == CPU and layout.shape[0] * layout.rows <= MAX_KEPT_TOKENS:
+        return _pack_plain(*layout.shape, layout.reverse, block_tokens)
+    return Packing(layout, block_tokens, device)
+
+
+@functools.lru_cache(maxsize=8)
+def _pack_plain(steps: int, rows: int, reverse: bool, block_tokens: int) -> Packing:
+    return Packing(Grid(steps, rows, reverse=reverse), block_tokens, CPU)
 
 
 def _ragged(layout: Ragged) -> _Packed:

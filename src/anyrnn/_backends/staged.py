@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anyrnn._backends.cpu.stretch import with_stretches
-from anyrnn._backends.packing import Block, Boundary, Packing
+from anyrnn._backends.packing import OPEN, Block, Boundary, Packing, pack
 from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
@@ -159,13 +159,12 @@ class StagedRunner:
     ) -> list[Tensor]:
         sweep = self._forward
         stages = self._stages_of(sweep, layout)
-        packing = Packing(layout, self._block_tokens, self._device)
+        packing = pack(layout, self._block_tokens, self._device)
         shared = stages.shared(weights, operands.constants, packing.order)
         nodes = [entering for entering, _ in sweep.carry.values()]
-        carry = [_Carry(_rows(leaf[packing.order], node)) for leaf, node in zip(operands.state, nodes)]
-        fresh = [_rows(leaf[packing.order], node) for leaf, node in zip(operands.initial, nodes)] or [
-            torch.zeros_like(c.active) for c in carry
-        ]
+        carry = [_Carry(_rows(packing.sorted(leaf), node)) for leaf, node in zip(operands.state, nodes)]
+        fresh = [_rows(packing.sorted(leaf), node) for leaf, node in zip(operands.initial, nodes)]
+        fresh = fresh or [torch.zeros_like(own.active) if layout.has_starts else own.active for own in carry]
         if tape is not None:
             tape.tensors, tape.plan = [], packing
         for block in packing.blocks:
@@ -185,7 +184,7 @@ class StagedRunner:
             if tape is not None:
                 tape.tensors += [values[node] for node in stages.tape_in_blocks]
         return [
-            _where(packing.end.start, new, old.first(layout.rows))[packing.restore].reshape(leaf.shape)
+            packing.restored(_where(packing.end.start, new, old.first(layout.rows))).reshape(leaf.shape)
             for new, old, leaf in zip(fresh, carry, operands.state)
         ]
 
@@ -209,15 +208,18 @@ class StagedRunner:
 
         def cross(position: int, grad: Tensor, boundary: Boundary) -> Tensor:
             """The part of a gradient that goes on to the step before."""
+            if boundary is OPEN:
+                return grad
             grad = _where(boundary.detach, 0, grad)
-            if boundary.start is not None:
+            if boundary.start is not None and operands.initial:
                 initial_grads[position][: len(grad)] += _where(~boundary.start, 0, grad)
             return _where(boundary.start, 0, grad)
 
         for position, (entering, _) in sweep.carry.items():
-            initial_grads[position] = Slot(entering.shape, entering.dtype, self._device).zeros(layout.rows)
-            grad = upstream.state[position]
-            grad = torch.zeros_like(initial_grads[position]) if grad is None else _rows(grad[packing.order], entering)
+            slot, grad = Slot(entering.shape, entering.dtype, self._device), upstream.state[position]
+            if operands.initial:
+                initial_grads[position] = slot.zeros(layout.rows)
+            grad = slot.zeros(layout.rows) if grad is None else _rows(packing.sorted(grad), entering)
             carry[position] = _Carry(cross(position, grad, packing.end))
         forward, tensors = self._stages_of(self._forward, layout), list(tape.tensors)
         for block in reversed(packing.blocks):
@@ -238,8 +240,8 @@ class StagedRunner:
             for node, total in zip(sweep.row_sums, row_sums):
                 total.index_add_(0, block.tokens.columns, values[node])
         finished = stages.finish({**shared, **sums})
-        state_grads = {position: grad.first(layout.rows)[packing.restore] for position, grad in carry.items()}
-        initial_grads = {position: grad[packing.restore] for position, grad in initial_grads.items()}
+        state_grads = {position: packing.restored(grad.first(layout.rows)) for position, grad in carry.items()}
+        initial_grads = {position: packing.restored(grad) for position, grad in initial_grads.items()}
         weight_grads = {position: finished[node] for position, node in sweep.weight_grads.items()}
         return Gradients(weight_grads, state_grads, initial_grads, dict(enumerate(row_sums)))
 

@@ -4,6 +4,7 @@ A list of nodes becomes one Python function, a line for each, so that a step cos
 """
 
 import math
+import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -130,15 +131,24 @@ class _Writer:
             return f"[{', '.join(map(spell, item))}]" if isinstance(item, list) else self._name(item)
 
         arguments = [*map(spell, call.args), *(f"{name}={spell(item)}" for name, item in call.kwargs.items())]
-        self._lines.append(f"results = {self._name(call.function)}({', '.join(arguments)})")
+        self._lines.append(f"results = {self._name(_quickest(call.function))}({', '.join(arguments)})")
         for sibling in siblings:
             result = "results" if sibling.params.result is None else f"results[{sibling.params.result}]"
             if sibling.kind is Kind.ROW and sibling.params.outer > 1:
                 result += f".reshape({sibling.params.outer}, rows, -1).transpose(0, 1)"
             if any(value.dtype.is_complex for value in (sibling, *sibling.args)):
                 result += ".resolve_conj().resolve_neg()"
-            self._lines.append(f"{_variable(sibling)} = {result}.reshape({_sizes(sibling, sibling.shape)})")
+            name, sizes = _variable(sibling), _sizes(sibling, sibling.shape)
+            self._lines += [f"{name} = {result}", f"if {name}.shape != {sizes}: {name} = {name}.reshape({sizes})"]
         self._lines.append("del results")
+
+
+def _quickest(function: Any) -> Any:
+    """torch's own binding reads arguments several times as fast as the op's. With one overload they are the same."""
+    if getattr(function, "namespace", None) != "aten" or set(function.overloadpacket.overloads()) - {"default", "out"}:
+        return function
+    binding = getattr(torch, function.overloadpacket.__name__, None)
+    return binding if isinstance(binding, types.BuiltinFunctionType) else function
 
 
 def _variable(node: Node) -> str:

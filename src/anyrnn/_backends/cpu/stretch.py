@@ -86,10 +86,10 @@ class _Stretch:
             values[node] = tensor = torch.empty((rows, *node.shape), dtype=node.dtype, device=memory.CPU)
             job[place] = tensor.data_ptr()
         workers = min(wanted, rows, threads.available()) if (wanted := rows * self._work // WORK_PER_WORKER) > 1 else 1
-        scratch = memory.allocate(workers * self._scratch_bytes)
-        for place, number in zip(self._launch, (rows, workers, scratch.data_ptr())):
-            job[place] = number
-        self._task(workers, job.buffer_info()[0])
+        rows_at, workers_at, scratch_at = self._launch
+        with memory.Scratch(workers * self._scratch_bytes) as job[scratch_at]:
+            job[rows_at], job[workers_at] = rows, workers
+            self._task(workers, job.buffer_info()[0])
 
 
 def _emit(frame: Frame) -> None:
