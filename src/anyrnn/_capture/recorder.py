@@ -52,6 +52,11 @@ class Recorder(FakeTensorMode):
         self._in_torchs_backward = False
         self._faking = False  # the ops that torch runs to find a result's shape are not the cell's
 
+    @property
+    def avoid_device_init(self) -> bool:
+        """Torch would pretend to have a GPU from now on, after which a forked process can run no backward."""
+        return False
+
     def fake(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         self._faking = True
         try:
