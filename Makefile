@@ -59,6 +59,7 @@ bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[bench]"
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/speed.py --odd --skip "compiled cell"
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/families.py
 	$(BIN)/python benchmarks/zoo.py
 	$(BIN)/python benchmarks/layers.py

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs the GPU tests and then the GPU benchmarks, with the Python at hand. Arguments go to gpu_speed.py.
-# It needs a CUDA build of torch, and: pip install ".[gpu]" pytest pytest-xdist hypothesis torchrecurrent torchrl
+# It needs a CUDA build of torch, and: pip install ".[dev]" torchrl
 set -eu
 cd "$(dirname "$0")/.."
 python="${PYTHON:-python3}"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from anyrnn._backends.cpu.pointwise import has_kernel
+from anyrnn._backends.cpu import pointwise
 from anyrnn._backends.cpu.runner import CpuRunner
 from anyrnn._backends.hoisted import HoistedRunner
 from anyrnn._backends.noisy import NoisyRunner, StepwiseRunner
@@ -36,14 +36,16 @@ def kernels(capture: Capture) -> Runner | str:
 
 
 def _for_cpu(capture: Capture) -> Runner:
-    return _build(capture, has_kernel, lambda first, second: CpuRunner(first, second, capture.signature))
+    return _build(
+        capture, pointwise.SUPPORT.has_kernel, lambda first, second: CpuRunner(first, second, capture.signature)
+    )
 
 
 def _for_gpu(capture: Capture) -> Runner:
     device = capture.signature.inputs[0].device
     if why := why_no_triton(device):
         raise NotFusable(why)
-    runner = _build(capture, triton_ops.has_kernel, lambda first, second: TritonRunner(first, second, device))
+    runner = _build(capture, triton_ops.SUPPORT.has_kernel, lambda first, second: TritonRunner(first, second, device))
     return VerifiedRunner(runner, staged(capture, False), capture)
 
 

@@ -1,6 +1,6 @@
 """What a backend offers. All tensors here are outside autograd."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from anyrnn._cell.call import Operands
-from anyrnn._compiler.ir import Node
 from anyrnn._compiler.partition import Sweep
-from anyrnn._errors import NotFusable, dtype_name
 from anyrnn._layout import Layout
 
 
@@ -74,18 +72,6 @@ def with_flags(state_grads: list[Tensor | None], sweep: Sweep) -> list[Tensor | 
         None if grad is None or position not in sweep.carry else grad.new_ones(len(grad), dtype=torch.float32)
         for position, grad in enumerate(state_grads, len(state_grads))
     ]
-
-
-def require_kernels(sweep: Sweep, has_kernel: Callable[[Node], bool], has_type: Callable[[Node], bool]) -> None:
-    given = [*sweep.inputs, *sweep.constants]
-    for node in (*sweep.loop, *sweep.row_values(), *sweep.sums, *sweep.constants):
-        values = [node] if node in given else [node, *node.args]
-        if any(value.dtype is torch.float64 for value in values):
-            raise NotFusable("it computes in float64, and kernels compute in float32")
-        if node.op == "torch" and node not in given:
-            raise NotFusable(f"{node.params.name} at {node.source} has no kernel, and the next state depends on it")
-        if not (has_type(node) if node in given else has_kernel(node)):
-            raise NotFusable(f"{node.op} at {node.source} has no kernel for {dtype_name(values[-1].dtype)}")
 
 
 class Runner(Protocol):

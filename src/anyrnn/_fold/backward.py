@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyrnn._arguments import KERNELS_ONLY
 from anyrnn._backends.runner import Sums
 from anyrnn._capture.environment import is_transformed, keeps_graph
 from anyrnn._cell.call import gradients
@@ -28,7 +29,7 @@ class Replay:
         self._like = Columns(like.structure, like.slots)
 
     def _again(self, model: Any, record: Record) -> Outcome:
-        subject = read_subject(model.cell, self._backend == "fused")
+        subject = read_subject(model.cell, self._backend in KERNELS_ONLY)
         run = functools.partial(run_quietly, backend=self._backend)
         return advance(model, subject, record, encoded(model, record), self._like, run)
 

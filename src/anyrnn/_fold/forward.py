@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyrnn._arguments import KERNELS_ONLY
 from anyrnn._cell.repeated import digest
 from anyrnn._cell.samples import Slot
 from anyrnn._cell.twin import Twin
@@ -57,7 +58,7 @@ class Forward:
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise TypeError(f"a chunk must go to disk for backward, but cannot be pickled: {error}") from error
 
-        subject, inputs = read_subject(model.cell, self._backend == "fused"), encoded(model, record)
+        subject, inputs = read_subject(model.cell, self._backend in KERNELS_ONLY), encoded(model, record)
         columns = fitted_columns(subject, table, inputs, keys.size)
         assert columns is not None
         outcome = advance(model, subject, record, inputs, columns, functools.partial(run, backend=self._backend))

@@ -16,9 +16,8 @@ from anyrnn._state.keys import Keys, read_keys
 from anyrnn._state.store import Store
 from anyrnn._state.table import Table
 from anyrnn._subject import Sealed, Subject
+from anyrnn._transfer import CPU
 from anyrnn._tree import LEAF, NOTHING
-
-CPU = torch.device("cpu")
 
 
 class Live:

@@ -9,8 +9,8 @@ from llvmlite import ir
 
 from anyrnn._backends.cpu import functions
 from anyrnn._backends.cpu.code import BOOL, F32, I8, I64, Type, Value
-from anyrnn._compiler.ir import Node
-from anyrnn._compiler.ops import COMPARISONS, FUNCTIONS, REDUCTIONS, RUNNING
+from anyrnn._backends.support import Support
+from anyrnn._compiler.ops import COMPARISONS, FUNCTIONS
 
 Emit = Callable[..., Value]
 
@@ -81,21 +81,7 @@ _TABLES: dict[torch.dtype, dict[str, Emit]] = {
     **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.int64), _SIGNED),
 }
 
-
-def has_type(node: Node) -> bool:
-    return node.dtype in _TABLES
-
-
-def has_kernel(node: Node) -> bool:
-    """For a node of the IR that is computed for each row."""
-    if not all(map(has_type, (node, *node.args))):
-        return False
-    if node.op in ("matmul", "outer", "total"):
-        return node.dtype is torch.float32
-    if node.op in ("input", "const", "view", "cat", "cast", "take", "checked"):
-        return True
-    op = {**REDUCTIONS, **RUNNING, "put": "add", "dot": "mul"}.get(node.op, node.op)
-    return op != "torch" and op in _TABLES[node.args[0 if node.op == "put" else -1].dtype]
+SUPPORT = Support(_TABLES)
 
 
 def apply(op: str, dtype: torch.dtype, *args: Value) -> Value:

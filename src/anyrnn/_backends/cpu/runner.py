@@ -9,11 +9,11 @@ from anyrnn._backends.cpu import memory
 from anyrnn._backends.cpu.arguments import Arguments
 from anyrnn._backends.cpu.launch import Kernel, work_per_token
 from anyrnn._backends.cpu.plan import make_plan
-from anyrnn._backends.cpu.pointwise import has_kernel, has_type
+from anyrnn._backends.cpu.pointwise import SUPPORT
 from anyrnn._backends.cpu.schedule import Region, Schedule
 from anyrnn._backends.cpu.stepper import Stepper
 from anyrnn._backends.cpu.target import host
-from anyrnn._backends.runner import Gradients, Tape, Upstream, require_kernels
+from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
@@ -160,6 +160,6 @@ def _add_constants(arguments: Arguments, sweep: Sweep, layout: Layout, constants
 
 
 def _require_kernels(sweep: Sweep, lanes: int) -> None:
-    require_kernels(sweep, has_kernel, has_type)
+    SUPPORT.require(sweep)
     if sum(Schedule(sweep.hoisting_only_products(), lanes).pitches.values()) > MAX_ROW_BYTES:
         raise NotFusable(f"a step holds more than {MAX_ROW_BYTES >> 20} MB for each row")

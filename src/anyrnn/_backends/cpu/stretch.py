@@ -10,7 +10,7 @@ from anyrnn._backends.cpu import jit, memory, threads
 from anyrnn._backends.cpu.arguments import Arguments, address_of
 from anyrnn._backends.cpu.frame import Frame, scratch_layout
 from anyrnn._backends.cpu.kernel import emit_tasks
-from anyrnn._backends.cpu.pointwise import has_kernel
+from anyrnn._backends.cpu.pointwise import SUPPORT
 from anyrnn._backends.cpu.schedule import Region, Schedule
 from anyrnn._backends.cpu.stages import emit_stage
 from anyrnn._backends.cpu.target import host
@@ -29,7 +29,7 @@ Part = Callable[[Values, int], object]
 def with_stretches(nodes: Sequence[Node], needed: Collection[Node]) -> Part:
     """Does what an `Evaluator` would."""
     computed = [node for node in nodes if node.op not in ("view", "const")]
-    fusable = {node for node in computed if node.op not in (*READ_DENSELY, "checked") and has_kernel(node)}
+    fusable = {node for node in computed if node.op not in (*READ_DENSELY, "checked") and SUPPORT.has_kernel(node)}
     # Even turns are a kernel's, and odd ones torch's.
     turns: dict[Node, int] = {}
     for node in computed:

@@ -5,6 +5,7 @@ import struct
 
 import torch
 
+from anyrnn._backends.support import Support
 from anyrnn._compiler.ir import HALVES, Node
 from anyrnn._compiler.ops import FUNCTIONS, REDUCTIONS, RUNNING
 
@@ -55,21 +56,7 @@ _TABLES: dict[torch.dtype, dict[str, str]] = {
 # Their result is one of their arguments, so it needs no rounding.
 _EXACT = ("copy", "where", "maximum", "minimum", "neg", "abs", *_COMPARE)
 
-
-def has_type(node: Node) -> bool:
-    return node.dtype in _TABLES
-
-
-def has_kernel(node: Node) -> bool:
-    """For a node of the IR that is computed for each row."""
-    if not all(map(has_type, (node, *node.args))):
-        return False
-    if node.op in ("matmul", "outer", "total"):
-        return node.dtype.is_floating_point
-    if node.op in ("input", "const", "view", "cat", "cast", "take", "checked"):
-        return True
-    op = {**REDUCTIONS, **RUNNING, "put": "add", "dot": "mul"}.get(node.op, node.op)
-    return op != "torch" and op in _TABLES[node.args[0 if node.op == "put" else -1].dtype]
+SUPPORT = Support(_TABLES)
 
 
 def stored_as(dtype: torch.dtype) -> torch.dtype:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyrnn._backends.runner import Gradients, Tape, Upstream, require_kernels
+from anyrnn._backends.runner import Gradients, Tape, Upstream
 from anyrnn._backends.triton.launch import Launch
-from anyrnn._backends.triton.ops import has_kernel, has_type
+from anyrnn._backends.triton.ops import SUPPORT
 from anyrnn._backends.triton.plan import Plan, of_tokens
 from anyrnn._backends.triton.source import Buffer
 from anyrnn._backends.triton.walk import Walk, dense
@@ -33,7 +33,7 @@ class TritonRunner:
     def __init__(self, forward: Sweep, backward: Sweep, device: torch.device) -> None:
         self._forward, self._backward, self._device = forward, backward, device
         for sweep in (forward, backward):
-            require_kernels(sweep, has_kernel, has_type)
+            SUPPORT.require(sweep)
             if any(node.size > MAX_ELEMENTS for node in sweep.row_values()):
                 raise NotFusable(f"a step holds a value of more than {MAX_ELEMENTS} elements for each row")
         self._plans: dict[tuple[Sweep, str], Plan] = {}
