@@ -1,4 +1,5 @@
 import collections
+import gc
 import itertools
 import os
 
@@ -47,6 +48,10 @@ def left_out(pytestconfig):
     """The same for the examples of a property test."""
     turns, whole = itertools.count(1), pytestconfig.getoption("--all-on-triton")
     return lambda backend: backend == "triton" and not whole and next(turns) % TRITON_SHARE
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks through all that has been imported
 
 
 def pytest_runtest_setup(item):
