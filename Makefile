@@ -10,6 +10,9 @@ OTHER_TORCHES ?= 2.11.0 2.14.1
 TORCH_INDEX ?=
 OTHER_VENVS ?= $(VENV)-torch-
 
+# Bytecode is written at a module's first import, which spares pip the thousands that are never imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-long test-huge test-arm test-torch test-install lint bench
 
 demo: $(VENV)/.installed
@@ -73,6 +76,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet $(TORCH) --editable .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet $(TORCH) $(TRITON) --editable ".[dev]"
-	touch $@
+$(VENV)/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile $(TORCH) $(TRITON) --editable ".[dev]"
+	touch $@ $(VENV)/.installed

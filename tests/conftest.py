@@ -51,7 +51,15 @@ def left_out(pytestconfig):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each collection walks through all that has been imported
+    gc.set_threshold(50_000)  # tracing makes objects by the million
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Or each collection walks through all that has been imported and traced."""
+    gc.freeze()
+    yield
+    gc.collect()
 
 
 def pytest_runtest_setup(item):

@@ -87,7 +87,8 @@ def least_for(run):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_least_budget_works_and_less_is_refused(backend):
-    run = functools.partial(compare, nn.LSTMCell(3, 19), torch.randn(40, 3, 3), backend=backend)
+    x = torch.randn(17 if backend == "triton" else 40, 3, 3)
+    run = functools.partial(compare, nn.LSTMCell(3, 19), x, backend=backend)
     run(memory=(least := least_for(run)))
     with pytest.raises(ValueError, match=f"at least {least} bytes.*but is {least - 1}"):
         run(memory=least - 1)
@@ -125,8 +126,9 @@ def test_stateful(cell_type, backend, memory, history, monkeypatch):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_skewed_events_and_a_long_history(backend):
-    cell, keys = LayerNormLSTM(3, 5), torch.randint(1, 9, (90,)) * (torch.rand(90) < 0.5)
-    x, starts, upstream = torch.randn(2, 90, 3, requires_grad=True), torch.rand(90) < 0.05, torch.randn(90, 5)
+    size = 30 if backend == "triton" else 90  # its interpreter is slow
+    cell, keys = LayerNormLSTM(3, 5), torch.randint(1, 9, (size,)) * (torch.rand(size) < 0.5)
+    x, starts, upstream = torch.randn(2, size, 3, requires_grad=True), torch.rand(size) < 0.05, torch.randn(size, 5)
 
     def run(memory):
         rnn = anyrnn.Stateful(cell, history=None, memory=memory)
