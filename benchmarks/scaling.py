@@ -26,16 +26,17 @@ def report(name, first, second, seconds):
 
 def on_threads(count, run):
     def contender():
-        before = torch.get_num_threads()
-        torch.set_num_threads(count)
+        if torch.get_num_threads() != count:  # this rebuilds a pool of threads, so only a turn's untimed call does it
+            torch.set_num_threads(count)
         run()
-        torch.set_num_threads(before)
 
     return contender
 
 
 def threads(seconds):
     print("One thread's time over two threads'")
+    before, matrix = torch.get_num_threads(), torch.randn(1024, 1024)
+    report("torch.mm, 1024^3", *(on_threads(count, lambda: matrix @ matrix) for count in (1, 2)), seconds)
     for name in ("M", "L", "XL"):
         steps, rows, _ = SHAPES[name]
         skewed = dense(*SHAPES[name])
@@ -44,6 +45,7 @@ def threads(seconds):
         )
         for kind, case in (("dense", dense(*SHAPES[name])), ("lengths from 1 to T", skewed)):
             report(f"{name}, {kind}", *(on_threads(count, checked(case).ours) for count in (1, 2)), seconds)
+    torch.set_num_threads(before)
 
 
 def sizes(seconds):
