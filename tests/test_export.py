@@ -18,7 +18,7 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import anyrnn
-from anyrnn import _export
+from anyrnn._export import export
 
 X = torch.randn(4, 3, 3, generator=torch.Generator().manual_seed(0))
 
@@ -210,8 +210,8 @@ def test_a_wrong_translation_is_refused(path, monkeypatch):
         next(node for node in translated.model.graph if node.op_type == "Tanh").op_type = "Softsign"
         return translated
 
-    translate = _export._translate
-    monkeypatch.setattr(_export, "_translate", spoiled)
+    translate = export.translate
+    monkeypatch.setattr(export, "translate", spoiled)
     with pytest.raises(ValueError, match="wrong in ONNX Runtime"):
         anyrnn.export_onnx(Elman(), X, path)
     assert not os.listdir(path.parent)

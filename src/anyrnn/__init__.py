@@ -23,7 +23,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from anyrnn import cells, data, nn
     from anyrnn._errors import NotFusable
-    from anyrnn._export import export_onnx
+    from anyrnn._export.export import export_onnx
     from anyrnn._fold.dense import to_dense
     from anyrnn._fold.fold import fold
     from anyrnn._frozen import freeze
@@ -39,7 +39,7 @@ else:
         "check": "_inspect.check",
         "convert": "_nn.convert",
         "explain": "_inspect.explain",
-        "export_onnx": "_export",
+        "export_onnx": "_export.export",
         "scan": "_scan",
         "Stateful": "_state.stateful",
         "freeze": "_frozen",

@@ -1,0 +1,80 @@
+"""The public `export_onnx`."""
+
+import contextlib
+import importlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyrnn._capture.environment import isolated
+from anyrnn._cell.derived import uncached
+from anyrnn._export.example import read_example
+from anyrnn._export.model import check_in_runtime, quietly, trace, translate
+from anyrnn._export.step import Step, same_draws
+from anyrnn._frozen import freeze
+
+
+def export_onnx(
+    cell: nn.Module, x: Any, path: str | os.PathLike[str], *, state: Any = None, context: Any = None
+) -> None:
+    """Writes one step of the cell, in eval mode, as an ONNX model that takes any number of rows.
+
+    >>> import tempfile, torch, anyrnn, onnxruntime
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     anyrnn.export_onnx(torch.nn.LSTMCell(4, 16), torch.randn(10, 3, 4), f"{folder}/step.onnx")
+    ...     session = onnxruntime.InferenceSession(f"{folder}/step.onnx")
+    >>> [value.name for value in session.get_inputs() + session.get_outputs()]
+    ['x', 'state.0', 'state.1', 'y', 'next_state.0', 'next_state.1']
+
+    The metadata `initial_state` holds one row of each `state` input, as JSON. The model is compared with the cell in
+    ONNX Runtime first. If they differ, or the cell cannot be exported, this raises `ValueError` and writes nothing.
+
+    Args:
+        cell: As for `scan`. It is left as it is.
+        x: An example, `[T, B, ...]` as for `scan`. What the cell cannot take that way is read as one step, `[B, ...]`.
+        path: The file to write.
+        state: An example, for a cell whose state `scan` cannot find by itself.
+        context: An example, for a cell that takes it. It becomes an input of the model.
+    """
+    target = _read_path(path)
+    runtime = _import_runtime()
+    with _undisturbed():
+        step = Step.of(read_example(freeze(cell), x, state, context))
+        with quietly(), tempfile.TemporaryDirectory(prefix=".anyrnn-", dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            translate(step, trace(step)).save(draft)
+            check_in_runtime(step, runtime, draft)
+            # Very large weights are in a second file, which must be there first.
+            for file in sorted(Path(folder).iterdir(), key=draft.__eq__):
+                file.replace(target.with_name(file.name))
+
+
+def _read_path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path must be the path of a file, but is a {type(path).__name__}")
+    target = Path(os.path.realpath(path))
+    if target.is_dir() or not target.parent.is_dir():
+        raise ValueError(f"path must name a file in a folder that exists, but is {os.fspath(path)!r}")
+    return target
+
+
+def _import_runtime() -> Any:
+    try:
+        return [importlib.import_module(name) for name in ("onnx", "onnxscript", "onnxruntime")][-1]
+    except ImportError as error:
+        raise ImportError(
+            f"export_onnx needs onnx, onnxscript and onnxruntime ({error}); install those, or anyrnn's extra [onnx]"
+        ) from error
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The caller's modes stay out of the model, and the caller's random numbers stay as they are."""
+    precise = torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False)
+    with isolated(False), precise[0], precise[1], uncached(), same_draws():
+        yield

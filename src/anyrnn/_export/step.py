@@ -1,0 +1,128 @@
+"""One step as a function of plain tensors, and its comparison with a model."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from anyrnn import _tree
+from anyrnn._arguments import Call
+from anyrnn._capture.environment import watching_draws
+from anyrnn._cell.call import Form, take_step
+from anyrnn._cell.derived import with_weights_derived
+from anyrnn._cell.samples import Sampler, Slot
+from anyrnn._cell.sandbox import trial
+from anyrnn._export.example import CHECKED_ROWS, TRACED_ROWS, refusal, sample_step
+from anyrnn._subject import read_subject
+
+CHECKED_STEPS = 3  # a state of zeros would hide whatever it is multiplied by
+TOLERANCE = 3e-4
+DRAWS = 3  # rounding can tip one sample over a threshold; a real difference shows in every draw
+
+_Model = Callable[..., Sequence[Tensor]]
+
+
+@contextlib.contextmanager
+def same_draws() -> Iterator[None]:
+    with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+        yield
+
+
+def _names(structure: _tree.Structure, name: str) -> list[str]:
+    """Such as `x`, `state.0` and `y.logits`."""
+    if structure.kind is Tensor:
+        return [name]
+    steps = getattr(structure.kind, "_fields", None) or structure.keys or range(len(structure.children))
+    return [path for step, child in zip(steps, structure.children) for path in _names(child, f"{name}.{step}")]
+
+
+class Flat(nn.Module):
+    """Takes the tensors of `x`, `context` and the state, and gives those of the output and the next state."""
+
+    def __init__(self, cell: nn.Module, form: Form) -> None:
+        super().__init__()
+        self.cell, self.form, self.count, self.training = cell, form, len(form.input_names()), False
+
+    def forward(self, *leaves: Tensor) -> tuple[Tensor, ...]:
+        stepped = take_step(self.cell, self.form, leaves[: self.count], leaves[self.count :])
+        return (*stepped.outputs, *stepped.state)
+
+
+class Step:
+    """A cell that is known to be a function of its arguments, with the names that the model will have."""
+
+    def __init__(self, call: Call, flat: Flat, outputs: _tree.Structure, draws: bool) -> None:
+        self.call, self.flat, self.draws = call, flat, draws
+        form = call.form
+        self.state_names = _names(form.state, "state")
+        self.input_names = _names(form.x, "x") + _names(form.context, "context") + self.state_names
+        self.output_names = _names(outputs, "y") + _names(form.state, "next_state")
+        names = self.input_names + self.output_names
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise refusal(call, f"two of its tensors would be named {twice[0]}; give them other keys")
+
+    @staticmethod
+    def of(call: Call) -> "Step":
+        if any(isinstance(module, torch.jit.ScriptModule) for module in call.cell.modules()):
+            raise refusal(call, "torch.export takes no TorchScript; export the module that it was scripted from")
+        # Derived weights are stored as they come out. ONNX has no op for some, such as an orthogonal one.
+        with parametrize.cached(), watching_draws() as draws:
+            derived = with_weights_derived(call.cell)
+        cell, (inputs, state) = call.cell if derived is None or draws else derived, sample_step(call, TRACED_ROWS)
+        copies: list[tuple[Tensor, int]] = []
+
+        def copy(tensor: Tensor) -> Tensor:
+            copies.append((clone := tensor.clone(), clone._version))
+            return clone
+
+        with trial(cell, copy) as run, watching_draws() as draws:
+            stepped = take_step(run.cell, call.form, inputs, state)
+        if run.effect or any(tensor._version != version for tensor, version in copies):
+            effect = run.effect or "it writes to its weights or buffers as it runs"
+            raise refusal(call, f"a model can carry nothing from step to step but its state, and {effect}")
+        for name, old, new in zip(call.form.state_names(), state, stepped.state):
+            if new.dtype is not old.dtype:
+                raise refusal(call, f"it turns {name} from {old.dtype} into {new.dtype}; begin with that dtype")
+        return Step(call, Flat(cell, call.form), stepped.structure, bool(draws))
+
+    def find_difference(self, model: _Model, values: bool = True) -> str | None:
+        sampler = Sampler()
+        for rows in CHECKED_ROWS:
+            if all(name := self._wrong_output(model, values, rows, sampler) for _ in range(DRAWS)):
+                return f"on a batch of {rows}, its {name} is not the cell's"
+        return None
+
+    def _wrong_output(self, model: _Model, values: bool, rows: int, sampler: Sampler) -> str | None:
+        inputs, state = sample_step(self.call, rows, sampler)
+        for _ in range(CHECKED_STEPS):
+            with same_draws():
+                found = model(*inputs, *state)
+            expected = self.flat(*inputs, *state)
+            for name, ours, theirs in zip(self.output_names, found, expected, strict=True):
+                if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or (values and not _close(ours, theirs)):
+                    return name
+            state = list(expected[-len(state) :])
+        return None
+
+    def initial_state(self) -> dict[str, Any] | None:
+        """One row of each tensor. None if rows do not all begin alike, or not as this state is nested."""
+        leaves: list[Tensor] | None = [Slot.of(leaf).zeros(1) for leaf in self.call.operands.state]
+        if (subject := read_subject(self.call.cell)).has_initial_state:
+            with watching_draws() as draws:
+                leaves = _tree.flatten_like(self.call.form.state, subject.initial_state(TRACED_ROWS))
+            leaves = None if draws else leaves
+        if leaves is None or not all(_close(leaf, leaf[:1].expand_as(leaf), 0) for leaf in leaves):
+            return None
+        return {name: leaf[0].tolist() for name, leaf in zip(self.state_names, leaves)}
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
+    found, expected = found.cpu(), expected.cpu()
+    if not tolerance or not expected.is_floating_point() or not expected.numel():
+        return bool(((found == expected) | (found.isnan() & expected.isnan())).all())
+    tolerance = max(tolerance, 16 * torch.finfo(expected.dtype).eps)
+    scale = max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1)
+    return torch.allclose(found.double(), expected.double(), 0, tolerance * scale, equal_nan=True)
