@@ -60,7 +60,12 @@ def sizes(seconds):
 
 def edges(seconds):
     print("nn.LSTM's time over anyrnn's")
-    for name, shape in (("one long row", (10_000, 1, 64)), ("a tiny call", (4, 2, 16))):
+    shapes = {
+        "one long row": (10_000, 1, 64),
+        "one long, wide row": (1000, 1, 256),
+        "one short, wide row": (128, 1, 256),
+    }
+    for name, shape in {**shapes, "a tiny call": (4, 2, 16)}.items():
         case = checked(dense(*shape))
         report(name, case.peers["nn.LSTM"], case.ours, seconds)
 

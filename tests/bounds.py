@@ -24,17 +24,18 @@ from anyrnn._state.keys import Keys
 WIDTHS = [1, 2, 3, 5, 7, 9, 15, 17, 19, 31, 33, 35, 66, 67, 99]
 # That of anyrnn.check. What is read from outside a buffer is NaN, or ends the process.
 CLOSE = {"floor": 0.1, "tolerance": 1e-4}
+without_grad = torch.no_grad()(anyrnn.scan)
 
 
 def scans(choose):
     """Forward and backward, padded and without gradients."""
     inputs, hidden = choose.choice(WIDTHS), choose.choice(WIDTHS[2:])
     cell = choose.choice([nn.GRUCell, LayerNormLSTM, Nested])(inputs, hidden)
-    for steps, rows in [(1, 1), (choose.randint(2, 9), choose.randint(2, 13))]:
+    for steps, rows in [(1, 1), (choose.randint(20, 29), 1), (choose.randint(2, 9), choose.randint(2, 13))]:
         x, flags = sequence(cell, steps, rows, inputs), random_flags(steps, rows)
         yield lambda x=x: compare(cell, x, **CLOSE)
         yield lambda x=x, flags=flags: compare(cell, x, reverse=True, batch_first=True, **flags, **CLOSE)
-    yield lambda: agree(lambda backend: torch.no_grad()(anyrnn.scan)(cell, x, backend=backend, **flags))
+        yield lambda x=x, flags=flags: agree(lambda backend: without_grad(cell, x, backend=backend, **flags))
 
 
 def events(choose):
@@ -86,6 +87,7 @@ def guard(fence, cases, apart):
     fence.apart = apart
     launch.MAX_TILE_ROWS, stepper.TILE_ROWS = (3, 3) if apart else (48, 36)
     launch.MIN_BLOCK_TOKENS, launch.MAX_BLOCK_TOKENS = (6, 6) if apart else (96, 192)
+    launch.RELAY_WORK, launch.RELAY_BLOCKS = 0, 1
     for case in cases:
         for fence.side in ("before", "behind"):
             case()

@@ -235,6 +235,6 @@ def _set_inner_buffers_apart(fence):
         return fence._emit_locate(start, count * buffer.pitch) + offset
 
     @_wraps(launch.Kernel, "_add_tape")
-    def _(original, self, job, division, tape):
-        original(self, job, division, tape)
-        job.update({"tape_tokens": division.workers * self._block_tokens if tape is None else division.tokens})
+    def _(original, self, job, division, workers, tape):
+        original(self, job, division, workers, tape)
+        job.update({"tape_tokens": workers * self._block_tokens if tape is None else division.tokens})

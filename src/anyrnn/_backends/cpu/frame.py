@@ -73,7 +73,7 @@ class Frame:
 
     def __init__(self, code: Code, job: Job, schedule: Schedule, worker: Value) -> None:
         self.code, self.job, self.schedule, self.worker = code, job, schedule, worker
-        self._scratch = job.pointer("scratch") + worker * job.number("scratch_bytes")
+        self.block_host = code.variable(worker)  # whose scratch memory holds the block's values
         self.block_start = code.variable(0)  # the number of the block's first token, within the call
 
     def share(self, count: Value | int) -> tuple[Value, Value]:
@@ -82,7 +82,8 @@ class Frame:
         return self.worker * count // workers, (self.worker + 1) * count // workers
 
     def scratch(self, part: Hashable) -> Value:
-        return self._scratch + self.job.number(part)
+        owner = self.block_host.value if part is Region.BLOCK else self.worker
+        return self.job.pointer("scratch") + (owner * self.job.number("scratch_bytes") + self.job.number(part))
 
     def entry(self, buffer: Buffer, token: Value | int, row: Value | int = 0) -> Value:
         """The address for a token of the block, which is `row` of its step."""

@@ -87,23 +87,30 @@ class _Run:
     def emit(self) -> None:
         frame, walk, code = self.frame, self.walk, self.code
         with walk.blocks():
-            with code.when(walk.opens_tile), walk.rows() as (place, row):
-                self._open_row(place, row)
             if self.sweep.constants or self.sweep.row_sums:
                 with walk.steps() as step, walk.tokens_of(*step) as token:
                     frame.scratch("block_rows")[token.number] = token.row
-            self._move_tokens(list(self.sweep.inputs.items()), inward=True)
-            emit_stage(frame, "before", 0, walk.tokens)
-            with walk.steps() as (first, size):
-                self._move_carry(first, size, inward=True)
-                emit_stage(frame, "loop", first, size)
-                self._move_carry(first, size, inward=False)
-            emit_stage(frame, "after", 0, walk.tokens)
-            outputs = [(node, ("results", position)) for position, node in self.sweep.outputs.items()]
-            with code.when(self.job.number("no_outputs").eq(0)):
-                self._move_tokens(outputs, inward=False)
-            with code.when(walk.closes_tile), walk.rows() as (place, row):
-                self._close_row(place, row)
+            with code.when(walk.runs("before")):
+                self._move_tokens(list(self.sweep.inputs.items()), inward=True)
+                emit_stage(frame, "before", 0, walk.tokens)
+            with code.when(walk.runs("loop")):
+                self._emit_loop()
+            with code.when(walk.runs("after")):
+                emit_stage(frame, "after", 0, walk.tokens)
+                outputs = [(node, ("results", position)) for position, node in self.sweep.outputs.items()]
+                with code.when(self.job.number("no_outputs").eq(0)):
+                    self._move_tokens(outputs, inward=False)
+
+    def _emit_loop(self) -> None:
+        walk, code = self.walk, self.code
+        with code.when(walk.opens_tile), walk.rows() as (place, row):
+            self._open_row(place, row)
+        with walk.steps() as (first, size):
+            self._move_carry(first, size, inward=True)
+            emit_stage(self.frame, "loop", first, size)
+            self._move_carry(first, size, inward=False)
+        with code.when(walk.closes_tile), walk.rows() as (place, row):
+            self._close_row(place, row)
 
     def _carried(self, position: int, place: Value) -> Value:
         return self.frame.entry(self.frame.schedule.carry[position], 0, place)

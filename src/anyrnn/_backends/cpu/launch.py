@@ -2,6 +2,7 @@
 
 import array
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from anyrnn._backends.cpu.kernel import GATHER, PREPARE, RUN, emit_kernel
 from anyrnn._backends.cpu.plan import Plan
 from anyrnn._backends.cpu.schedule import CACHE_LINE, Region, Schedule, round_up
 from anyrnn._backends.cpu.target import Target
+from anyrnn._backends.cpu.walk import RELAY
 from anyrnn._backends.runner import Weights
 from anyrnn._compiler.compound import failure
 from anyrnn._compiler.evaluate import Evaluator, Values
@@ -28,15 +30,21 @@ MAX_TILE_ROWS = 48
 WORK_PER_LAUNCH = 1 << 32
 # Fewer bytes of weights, or of their gradients, are dealt with sooner by one thread than by waking the others.
 SHARED_BYTES = 48 << 10
+# A relay moves each token between cores, which this much overlapped work repays. It needs some blocks to fill.
+RELAY_WORK, RELAY_BLOCKS = 1 << 14, 4
 
 _TAPE_KEYS = ("records", "end_records", "no_tape", ("capacity", Region.TAPE))
-_LAUNCH_KEYS = ("panels", "packed", "scratch", "report", "phase")
+_LAUNCH_KEYS = ("panels", "packed", "scratch", "report", "phase", "launch")
 
 
 def work_per_token(sweep: Sweep) -> int:
+    return 256 + _work(sweep.before + sweep.loop + sweep.after)
+
+
+def _work(nodes: Iterable[Node]) -> int:
     """Roughly, in multiply-adds."""
-    nodes = [node for node in sweep.before + sweep.loop + sweep.after if node.op != "view"]
-    return 256 + sum(math.prod(node.params) if node.op in ("matmul", "outer") else _pass_work(node) for node in nodes)
+    nodes = [node for node in nodes if node.op != "view"]
+    return sum(math.prod(node.params) if node.op in ("matmul", "outer") else _pass_work(node) for node in nodes)
 
 
 def _pass_work(node: Node) -> int:
@@ -75,6 +83,9 @@ class Kernel:
         self._tape_pitch, self._tape_slack = pitches[Region.TAPE], self.schedule.slack[Region.TAPE]
         tokens = BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1)
         tokens = self._block_tokens = min(max(tokens, MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
+        hoisted = self.schedule.sweep.before + self.schedule.sweep.after
+        overlapped = min(_work(hoisted), _work(self.schedule.sweep.loop))
+        self._relay_tokens = RELAY_BLOCKS * tokens if overlapped >= RELAY_WORK else math.inf
         layout = scratch_layout(self.schedule, MAX_TILE_ROWS, tokens)
         self._scratch_bytes = layout["scratch_bytes"]
         # A carry that is not given is read from here, at a stride of 0.
@@ -109,8 +120,8 @@ class Kernel:
         tokens = plan.tokens if tokens is None else tokens
         return self._tape_pitch * round_up(tokens, CACHE_LINE) + self._tape_slack + 8 * (tokens + plan.pieces)
 
-    def _add_tape(self, arguments: Arguments, plan: Plan, tape: Tensor | None) -> None:
-        tokens = plan.workers * self._block_tokens if tape is None else plan.tokens
+    def _add_tape(self, arguments: Arguments, plan: Plan, workers: int, tape: Tensor | None) -> None:
+        tokens = workers * self._block_tokens if tape is None else plan.tokens
         size = self.tape_bytes(plan, tokens)
         start = arguments.whole("tape", memory.allocate(size) if tape is None else tape, size, torch.uint8)
         end_records = start + size - 8 * plan.pieces
@@ -149,16 +160,18 @@ class Kernel:
         for node in self._operands:
             arguments.whole(node, values[node], node.size, node.dtype)
         schedule, job, address, workers = self.schedule, arguments.job, arguments.address, plan.workers
+        if workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1:
+            arguments.update({"relay": True, "workers": (workers := len(RELAY))})
         for node, shape, place, transposed in self._sums:
             total = torch.empty(shape, dtype=torch.float32, device=memory.CPU)
             job[place], values[node] = total.data_ptr(), total.t() if transposed else total
         if self.tape_bytes_per_token:
-            self._add_tape(arguments, plan, tape)
+            self._add_tape(arguments, plan, workers, tape)
 
         report = array.array("q", [0, 0])  # whether work is left, and which check has failed
         panel_bytes = 0 if laid_out else schedule.panel_bytes
         alone = panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
-        panels_at, packed_at, scratch_at, report_at, phase_at = self._launch_places
+        panels_at, packed_at, scratch_at, report_at, phase_at, launch_at = self._launch_places
         job[report_at] = report.buffer_info()[0]
         with memory.Scratch(panel_bytes + workers * self._scratch_bytes) as start:
             job[panels_at], job[packed_at] = (laid_out.panels.data_ptr(), 1) if laid_out else (start, 0)
@@ -169,6 +182,7 @@ class Kernel:
                 while report[0]:
                     report[0] = 0
                     self._run(workers, address)
+                    job[launch_at] += 1
                     if report[1]:
                         raise failure(schedule.checks[report[1] - 1])
             if self._sums:

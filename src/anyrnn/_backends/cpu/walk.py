@@ -7,6 +7,9 @@ whenever that is, so its rows are the tile's first few.
 Forward reads the flags and leaves a *record* for each token: its time, and what the flags since the row's
 last step come to. A row has one more record for the flags behind its last step. Backward reads only those.
 In a ragged layout, a token's time is its position in the list of events.
+
+A run that would leave other threads idle, such as one long row, can be a *relay*. Three workers then walk it, a block
+in each launch, and each runs one stage, a block behind the stage before it. Only the loop is left in sequence.
 """
 
 from collections.abc import Iterator
@@ -18,6 +21,8 @@ from anyrnn._backends.cpu.frame import PROGRESS, Frame
 from anyrnn._layout import DETACH, SKIP, START
 
 _FLAG_BITS = 2
+# Each worker's stage, and the launch that it begins in. Of two threads, torch gives the first two workers to one.
+RELAY = {"before": 0, "after": 2, "loop": 1}
 
 
 class Token(NamedTuple):
@@ -37,17 +42,30 @@ class Walk:
         self._frame, self._code, self._job = frame, frame.code, frame.job
         self._backward = frame.schedule.sweep.backward
         self._recorded = recorded
+        self._relay = self._job.number("relay").ne(0)
+
+    def runs(self, stage: str) -> Value:
+        """Whether this worker does."""
+        return ~self._relay | self._frame.worker.eq(list(RELAY).index(stage))
+
+    def _blocks_in_launch(self) -> Value:
+        """Also finds the block's host: those of a relay lie in its workers' memories in turn."""
+        frame, number = self._frame, self._job.number("launch")
+        for worker, delay in enumerate(RELAY.values()):
+            number = frame.worker.eq(worker).choose(number - delay, number)
+        frame.block_host.value = self._relay.choose(number - number // len(RELAY) * len(RELAY), frame.worker)
+        return self._relay.choose((number + 1).at_most(1), self._job.number("blocks_per_launch"))
 
     @contextmanager
     def blocks(self) -> Iterator[None]:
         """Loops over the blocks that this launch has time for. The methods below are for the current one."""
         code, job = self._code, self._job
-        run = job.number("phase") * job.number("workers") + self._frame.worker
+        run = self._relay.choose(0, job.number("phase") * job.number("workers") + self._frame.worker)
         progress = self._frame.scratch("progress") + job.number("phase") * (8 * len(PROGRESS))
         first_row, end_row = (job.pointer("run_bounds")[run + side] for side in (0, 1))
         tiles = (end_row - first_row + job.number("tile_rows") - 1) // job.number("tile_rows")
         tile_rows = (end_row - first_row + tiles - 1) // tiles.at_least(1)
-        with code.loop(job.number("blocks_per_launch")), code.when(progress[0] < tiles):
+        with code.loop(self._blocks_in_launch()), code.when(progress[0] < tiles):
             tiles_done, self._steps_done, tokens_done = (progress[field] for field in range(len(PROGRESS)))
             self._tile = first_row + (tiles - 1 - tiles_done if self._backward else tiles_done) * tile_rows
             self._tile_rows = (end_row - self._tile).at_most(tile_rows)
@@ -58,7 +76,8 @@ class Walk:
             start = bounds[run + 1] - tokens_done - self.tokens if self._backward else bounds[run] + tokens_done
             if self._recorded and not self._backward:
                 # When no backward will follow, each worker writes all its blocks over one another.
-                start = job.number("no_tape").ne(0).choose(self._frame.worker * job.number("block_tokens"), start)
+                own = self._frame.block_host.value * job.number("block_tokens")
+                start = job.number("no_tape").ne(0).choose(own, start)
             self._frame.block_start.value = start
             self._records = (
                 job.pointer("records") + start * 8 if self._recorded else self._frame.scratch("block_records")

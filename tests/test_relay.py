@@ -1,0 +1,81 @@
+"""One long row, whose stages run side by side."""
+
+import random
+
+import pytest
+import torch
+from cells import LayerNormLSTM, Nested, sequence
+from family_cells import FAMILIES
+from oracle import compare, gradients, random_flags, tensors
+from test_random_cells import RandomCell
+from torch import nn
+
+import anyrnn
+from anyrnn._backends.cpu import launch, threads
+from anyrnn._capture import registry
+
+
+@pytest.fixture(autouse=True)
+def workers(monkeypatch):
+    """Their count in each launch, on two threads."""
+    counts, call, before = [], threads.Task.__call__, torch.get_num_threads()
+    monkeypatch.setattr(threads.Task, "__call__", lambda *args: counts.append(args[1]) or call(*args))
+    torch.set_num_threads(2)
+    yield counts
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(registry, "_profiles", {})
+    for name, value in {"RELAY_WORK": 0, "RELAY_BLOCKS": 0, "MIN_BLOCK_TOKENS": 3, "MAX_BLOCK_TOKENS": 3}.items():
+        monkeypatch.setattr(launch, name, value)
+
+
+def test_the_bits_are_those_of_one_thread(workers):
+    cell, x, flags = LayerNormLSTM(70, 67), torch.randn(1501, 1, 70, requires_grad=True), random_flags(1501, 1)
+    flags["lengths"], upstream = [1400], torch.randn(1501, 1, 67)
+
+    def run(count):
+        torch.set_num_threads(count)
+        workers.clear()
+        results = tensors(anyrnn.scan(cell, x, **flags))
+        results += gradients(results[:1], [upstream], [x, *cell.parameters()])
+        results += tensors(torch.no_grad()(anyrnn.scan)(cell, x, **flags))
+        assert set(workers) == {1 if count == 1 else 3}
+        return results
+
+    expected = run(1)
+    for count in (2, 3, 2):
+        assert all(map(torch.equal, run(count), expected))
+
+
+@pytest.mark.parametrize("cell_type", [nn.GRUCell, Nested])
+def test_against_the_float64_loop(cell_type, small_blocks, workers):
+    cell = cell_type(7, 19)
+    for steps in (1, 3, 4, 7, 10, 38):
+        x = sequence(cell, steps, 1, 7)
+        compare(cell, x)
+        compare(cell, x, reverse=True, floor=0.1, **random_flags(steps, 1))
+    compare(cell, x, memory="60kB")
+    assert 3 in workers
+
+
+@pytest.mark.parametrize("name", ["additive-attention", "embedding"])
+def test_family(name, small_blocks, workers):
+    family = FAMILIES[name](23, 1, 19)
+    compare(family.cell, family.x, context=family.context)
+    assert 3 in workers
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_cells(seed, small_blocks):
+    cell, x, context = RandomCell(random.Random(seed), 7), torch.randn(14, 1, 7), torch.randn(1, 9, 7)
+    compare(cell, x, context=context, backend="auto", floor=0.1, tolerance=3e-5)
+
+
+def test_a_bad_index_is_reported(small_blocks):
+    family = FAMILIES["embedding"](23, 1, 19)
+    family.x[17] = 1 << 20
+    with pytest.raises(IndexError):
+        anyrnn.scan(family.cell, family.x, backend="fused")
