@@ -1,6 +1,8 @@
 """One long row, whose stages run side by side."""
 
+import math
 import random
+import types
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ def workers(monkeypatch):
     """Their count in each launch, on two threads."""
     counts, call, before = [], threads.Task.__call__, torch.get_num_threads()
     monkeypatch.setattr(threads.Task, "__call__", lambda *args: counts.append(args[1]) or call(*args))
+    monkeypatch.setattr(threads, "PATIENCE", math.inf)
     torch.set_num_threads(2)
     yield counts
     torch.set_num_threads(before)
@@ -72,6 +75,22 @@ def test_family(name, small_blocks, workers):
 def test_random_cells(seed, small_blocks):
     cell, x, context = RandomCell(random.Random(seed), 7), torch.randn(14, 1, 7), torch.randn(1, 9, 7)
     compare(cell, x, context=context, backend="auto", floor=0.1, tolerance=3e-5)
+
+
+@pytest.mark.parametrize(("on_threads", "launches"), [([0.5] * 5, 5), ([9], 1), ([0.5, 0.5, 1.9, 1.9, 0.5], 4)])
+def test_threads_are_given_up_once_they_have_lost(on_threads, launches, monkeypatch):
+    spent, costs, shared = [], iter(on_threads), []
+
+    def task(workers, job, in_turn):
+        shared.append(not in_turn)
+        spent.append(1 if in_turn else next(costs))
+
+    monkeypatch.setattr(threads, "PATIENCE", 0)
+    monkeypatch.setattr(threads, "time", types.SimpleNamespace(perf_counter=lambda: sum(spent)))
+    run = threads.Wary(task, 3)
+    for _ in range(8):
+        run(3, 0)
+    assert shared == [False] * 3 + [True] * launches + [False] * (5 - launches)
 
 
 def test_a_bad_index_is_reported(small_blocks):

@@ -160,7 +160,9 @@ class Kernel:
         for node in self._operands:
             arguments.whole(node, values[node], node.size, node.dtype)
         schedule, job, address, workers = self.schedule, arguments.job, arguments.address, plan.workers
-        if workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1:
+        relay = workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1
+        run = threads.Wary(self._run, len(RELAY)) if relay else self._run
+        if relay:
             arguments.update({"relay": True, "workers": (workers := len(RELAY))})
         for node, shape, place, transposed in self._sums:
             total = torch.empty(shape, dtype=torch.float32, device=memory.CPU)
@@ -170,7 +172,7 @@ class Kernel:
 
         report = array.array("q", [0, 0])  # whether work is left, and which check has failed
         panel_bytes = 0 if laid_out else schedule.panel_bytes
-        alone = panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
+        alone = relay or panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
         panels_at, packed_at, scratch_at, report_at, phase_at, launch_at = self._launch_places
         job[report_at] = report.buffer_info()[0]
         with memory.Scratch(panel_bytes + workers * self._scratch_bytes) as start:
@@ -181,7 +183,7 @@ class Kernel:
                 job[phase_at], report[0] = phase, 1
                 while report[0]:
                     report[0] = 0
-                    self._run(workers, address)
+                    run(workers, address)
                     job[launch_at] += 1
                     if report[1]:
                         raise failure(schedule.checks[report[1] - 1])

@@ -7,6 +7,7 @@ forked worker.
 import ctypes
 import functools
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 # The threads of OpenMP do not survive a fork, and waiting for them never ends.
 _FIRST_PROCESS = os.getpid()
+# Seconds that threads may lose against one thread before they are given up. It is less than a time slice.
+PATIENCE = 2e-3
 
 
 @functools.cache
@@ -50,3 +53,23 @@ class Task:
             self._call(0, workers, job)
         elif _parallel_for()(0, workers, 1, self._address, job):
             raise RuntimeError("torch could not start its threads")
+
+
+class Wary:
+    """Short launches of equal work, on threads for only as long as that pays. Results do not depend on it.
+
+    Where other processes have the cores, each launch on threads waits out a time slice, far longer than its work.
+    """
+
+    def __init__(self, task: Task, trials: int) -> None:
+        """The first launches run on one thread, and the last of those `trials` sets the pace."""
+        self._task, self._trials, self._pace, self._lead = task, trials, 0.0, PATIENCE
+
+    def __call__(self, workers: int, job: int) -> None:
+        start = time.perf_counter()
+        self._task(workers, job, self._trials > 0 or self._lead < 0)
+        took = time.perf_counter() - start
+        if self._trials:
+            self._trials, self._pace = self._trials - 1, took
+        elif self._lead >= 0:
+            self._lead += self._pace - took
