@@ -32,6 +32,8 @@ WORK_PER_LAUNCH = 1 << 32
 SHARED_BYTES = 48 << 10
 # A relay moves each token between cores, which this much overlapped work repays. It needs some blocks to fill.
 RELAY_WORK, RELAY_BLOCKS = 1 << 14, 4
+# Each of its workers has room for the sums, though only one needs it.
+MAX_RELAY_SUM_BYTES = 12 << 20
 
 _TAPE_KEYS = ("records", "end_records", "no_tape", ("capacity", Region.TAPE))
 _LAUNCH_KEYS = ("panels", "packed", "scratch", "report", "phase", "launch")
@@ -85,7 +87,8 @@ class Kernel:
         tokens = self._block_tokens = min(max(tokens, MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
         hoisted = self.schedule.sweep.before + self.schedule.sweep.after
         overlapped = min(_work(hoisted), _work(self.schedule.sweep.loop))
-        self._relay_tokens = RELAY_BLOCKS * tokens if overlapped >= RELAY_WORK else math.inf
+        relays = overlapped >= RELAY_WORK and self.schedule.accumulator_bytes <= MAX_RELAY_SUM_BYTES
+        self._relay_tokens = RELAY_BLOCKS * tokens if relays else math.inf
         layout = scratch_layout(self.schedule, MAX_TILE_ROWS, tokens)
         self._scratch_bytes = layout["scratch_bytes"]
         # A carry that is not given is read from here, at a stride of 0.
