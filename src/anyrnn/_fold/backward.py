@@ -39,7 +39,7 @@ class Replay:
         # By slot. They are written to, and None stays None for as long as nothing flows there.
         carried = [grad if grad is None else grad.clone(memory_format=torch.contiguous_format) for grad in state_grads]
         met, sums = np.zeros(keys, dtype=np.bool_), Sums()
-        for (slots, sample, total), record in _pairs(self.spool.backwards()):
+        for (slots, sample, total), record in _pairs(self.spool.backwards(for_good=not keeps_graph())):
             stored = [leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex()) for leaf in record.stored]
             earlier, met[slots] = np.flatnonzero(met[slots]), True
             given = [_last_only(grad, slots, earlier) for grad in output_grads]
