@@ -44,6 +44,7 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
 
 def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
     inside, taken = grid.inside(), grid.taken()
+    some_step, all_step = taken.any(1).tolist(), taken.all(1).tolist()
     inputs = [leaf.unbind(0) for leaf in operands.inputs]
     initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state]
 
@@ -59,8 +60,8 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> St
     for t in reversed(range(grid.steps)) if grid.reverse else range(grid.steps):
         if flags_lead:
             state = cross_boundary(t, state)
-        if taken[t].any():
-            rows = None if taken[t].all() else torch.from_numpy(np.flatnonzero(taken[t]))
+        if some_step[t]:
+            rows = None if all_step[t] else torch.from_numpy(np.flatnonzero(taken[t]))
             arguments = _take([leaf[t] for leaf in inputs], rows), _take(state, rows)
             stepped = take_step(cell, form, *arguments) if outputs else first_step(cell, form, *arguments)
             outputs = outputs or _Outputs(stepped, grid)
