@@ -53,7 +53,7 @@ def peak_bytes(how, shape, setting):
     return peak_during(run) - 4 * steps * rows * (inputs + hidden)
 
 
-def against_budget(shape, backend, shares, pieces, seconds, plot):
+def against_budget(shape, backend, shares, pieces, rounds, plot):
     print("T={} B={} input={} hidden={}".format(*shape), f"on the {backend} backend")
     whole = in_new_process(peak_bytes, backend, shape, None)
     settings = [(backend, None), *[(backend, int(share * whole)) for share in shares]]
@@ -63,7 +63,7 @@ def against_budget(shape, backend, shares, pieces, seconds, plot):
     for setting, run in contenders.items():
         require_same(str(setting), run(), expected, 0)
     del expected
-    times, curves = take_turns(contenders, seconds, least_rounds=5), {}
+    times, curves = take_turns(contenders, 0, rounds), {}
     for how, setting in settings:
         peak, slower = in_new_process(peak_bytes, how, shape, setting), ratio(times[how, setting], times[backend, None])
         if how == "nn.LSTM":
@@ -131,45 +131,53 @@ def fold_costs(events, chunk):
     return before + added, added, time.perf_counter() - start
 
 
-def folds(events, seconds):
+def folds(events, rounds):
     print("fold: an encoder, an LSTM of width 64 and a read-out, on 9,000 keys")
     for chunk in (events // 200, events // 50):
         case = Folding(events, chunk)
         contenders = {"fold": case.folded, "connected()": functools.partial(case.in_memory, False)}
         contenders["one step()"] = functools.partial(case.in_memory, True)
         require_same("fold", case.folded(), case.in_memory(True), 0)
-        times = take_turns(contenders, seconds, least_rounds=5)
+        times = take_turns(contenders, 0, rounds)
         ours = times.pop("fold")
         ratios = "   ".join(f"{ratio(ours, theirs)} that of {name}" for name, theirs in times.items())
         print(f"  {events:,} events in chunks of {chunk:,}: {statistics.median(ours):.2f} s   {ratios}", flush=True)
-    for count in (events, 10 * events):
-        peak, added, took = in_new_process(fold_costs, count, events // 50)
-        print(
-            f"  {count:>10,} events: {took:5.1f} s, peak {peak / 1e6:.0f} MB, {added / 1e6:.0f} above the start",
-            flush=True,
-        )
+
+
+def longer_folds(events, rounds):
+    counts = events, 10 * events
+    turns = [[in_new_process(fold_costs, count, events // 50) for count in counts] for _ in range(rounds)]
+    times = []
+    for count, runs in zip(counts, zip(*turns)):
+        peaks, added, took = zip(*runs)
+        times.append(took)
+        memory = f"peak {max(peaks) / 1e6:.0f} MB, {max(added) / 1e6:.0f} above the start"
+        print(f"  {count:>10,} events: {statistics.median(took):5.1f} s, {memory}")
+    print(f"  ten times the events take {ratio(times[1], times[0])} the time", flush=True)
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["budget", "loop", "million", "fold"]
+    parts = ["budget", "loop", "million", "fold", "longer"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--shape", type=lambda text: tuple(map(int, text.split(","))), default=SHAPE, help="T,B,I,H")
     parser.add_argument("--shares", nargs="+", type=float, default=SHARES, help="budgets, over the unbounded memory")
     parser.add_argument("--pieces", nargs="*", type=int, default=PIECES, help="steps in a checkpoint of nn.LSTM")
-    parser.add_argument("--events", type=int, default=1_000_000, help="for fold, which also runs ten times as many")
-    parser.add_argument("--seconds", type=float, default=20, help="for each set of ratios")
+    parser.add_argument("--events", type=int, default=1_000_000, help="for fold; the longer run has ten times as many")
+    parser.add_argument("--rounds", type=int, default=9, help="for each set of ratios")
     parser.add_argument("--plot", metavar="FILE", help="draws time against memory; needs matplotlib")
     args = parser.parse_args(argv)
     if "budget" in args.parts:
-        against_budget(args.shape, "fused", args.shares, args.pieces, args.seconds, args.plot)
+        against_budget(args.shape, "fused", args.shares, args.pieces, args.rounds, args.plot)
     if "loop" in args.parts:
-        against_budget((args.shape[0] // 2, *args.shape[1:]), "reference", [0.05], [], args.seconds, None)
+        against_budget((args.shape[0] // 2, *args.shape[1:]), "reference", [0.05], [], args.rounds, None)
     if "million" in args.parts:
         peak = in_new_process(peak_bytes, "fused", (1_000_000, 8, 16, 64), "64MB")
         print(f'T=1,000,000 B=8 input=16 hidden=64 with memory="64MB": peak {peak / 1e6:.1f} MB', flush=True)
     if "fold" in args.parts:
-        folds(args.events, args.seconds)
+        folds(args.events, args.rounds)
+    if "longer" in args.parts:
+        longer_folds(args.events, args.rounds)
 
 
 if __name__ == "__main__":
