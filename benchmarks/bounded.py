@@ -145,15 +145,17 @@ def folds(events, rounds):
 
 
 def longer_folds(events, rounds):
-    counts = events, 10 * events
-    turns = [[in_new_process(fold_costs, count, events // 50) for count in counts] for _ in range(rounds)]
+    """Each long fold runs amid ten short ones, so that both lengths meet the machine's noise for as long."""
+    runs = {events: [], 10 * events: []}
+    for count in rounds * [*5 * [events], 10 * events, *5 * [events]]:
+        runs[count].append(in_new_process(fold_costs, count, events // 50))
     times = []
-    for count, runs in zip(counts, zip(*turns)):
-        peaks, added, took = zip(*runs)
-        times.append(took)
-        memory = f"peak {max(peaks) / 1e6:.0f} MB, {max(added) / 1e6:.0f} above the start"
-        print(f"  {count:>10,} events: {statistics.median(took):5.1f} s, {memory}")
-    print(f"  ten times the events take {ratio(times[1], times[0])} the time", flush=True)
+    for count, costs in runs.items():
+        peak, added, took = map(statistics.median, zip(*costs))
+        times.append([seconds for *_, seconds in costs])
+        print(f"  {count:>10,} events: {took:5.1f} s, peak {peak / 1e6:.0f} MB, {added / 1e6:.0f} above the start")
+    short = [statistics.fmean(times[0][first : first + 10]) for first in range(0, 10 * rounds, 10)]
+    print(f"  ten times the events take {ratio(times[1], short)} the time", flush=True)
 
 
 def main(argv=None):
@@ -165,6 +167,7 @@ def main(argv=None):
     parser.add_argument("--pieces", nargs="*", type=int, default=PIECES, help="steps in a checkpoint of nn.LSTM")
     parser.add_argument("--events", type=int, default=1_000_000, help="for fold; the longer run has ten times as many")
     parser.add_argument("--rounds", type=int, default=9, help="for each set of ratios")
+    parser.add_argument("--long-rounds", type=int, default=5, help="for the longer fold")
     parser.add_argument("--plot", metavar="FILE", help="draws time against memory; needs matplotlib")
     args = parser.parse_args(argv)
     if "budget" in args.parts:
@@ -177,7 +180,7 @@ def main(argv=None):
     if "fold" in args.parts:
         folds(args.events, args.rounds)
     if "longer" in args.parts:
-        longer_folds(args.events, args.rounds)
+        longer_folds(args.events, args.long_rounds)
 
 
 if __name__ == "__main__":
