@@ -1,6 +1,7 @@
 """The plain PyTorch loop: the specification of `scan`, and the way every cell can run."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
 
 def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
     inside, taken = grid.inside(), grid.taken()
-    some_step, all_step = taken.any(1).tolist(), taken.all(1).tolist()
+    some_step, all_step = cast(list[list[bool]], [taken.any(1).tolist(), taken.all(1).tolist()])
     inputs = [leaf.unbind(0) for leaf in operands.inputs]
     initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state]
 
