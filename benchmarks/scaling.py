@@ -70,6 +70,14 @@ def edges(seconds):
         report(name, case.peers["nn.LSTM"], case.ours, seconds)
 
 
+def fading(seconds):
+    print("A loss on the last of 256 steps, whose gradient fades through the subnormal numbers")
+    every, last = (dense(256, *SHAPES["M"][1:]) for _ in range(2))
+    last.upstream[:-1] = 0
+    report("nn.LSTM over anyrnn", last.peers["nn.LSTM"], checked(last).ours, seconds)
+    report("over a loss on every step", last.ours, every.ours, seconds)
+
+
 def inference(seconds):
     print("nn.LSTM's time over anyrnn's, under no_grad")
     found = []
@@ -85,7 +93,7 @@ def inference(seconds):
 
 
 def main(argv=None):
-    parts = {part.__name__: part for part in (threads, sizes, edges, inference)}
+    parts = {part.__name__: part for part in (threads, sizes, edges, fading, inference)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seconds", type=float, default=4, help="for each ratio")

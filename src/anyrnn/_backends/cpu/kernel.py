@@ -4,10 +4,11 @@ Its job has three sorts of keys: a shared or summed `Node`, for that value's add
 tensor of rows; and the plain names of the plan, the scratch layout and the launch.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from anyrnn._backends.cpu import fringe, matmul
+from anyrnn._backends.cpu import flush, fringe, matmul
 from anyrnn._backends.cpu.code import I64, POINTER, VOID, Code, Value, new_module
 from anyrnn._backends.cpu.frame import PROGRESS, Frame, Job, JobLayout
 from anyrnn._backends.cpu.passes import add_into
@@ -16,6 +17,7 @@ from anyrnn._backends.cpu.schedule import Schedule
 from anyrnn._backends.cpu.stages import emit_stage
 from anyrnn._backends.cpu.walk import Walk
 from anyrnn._compiler.ir import Node
+from anyrnn._compiler.underflow import may_flush
 from anyrnn._layout import DETACH, START
 
 PREPARE, RUN, GATHER = "prepare", "run", "gather"
@@ -86,7 +88,7 @@ class _Run:
 
     def emit(self) -> None:
         frame, walk, code = self.frame, self.walk, self.code
-        with walk.blocks():
+        with flush.flushing(code) if may_flush(self.sweep) else contextlib.nullcontext(), walk.blocks():
             if self.sweep.constants or self.sweep.row_sums:
                 with walk.steps() as step, walk.tokens_of(*step) as token:
                     frame.scratch("block_rows")[token.number] = token.row

@@ -7,7 +7,7 @@ vectors, so they need room for a last, partly used one.
 
 from typing import Any
 
-from anyrnn._backends.cpu import fringe
+from anyrnn._backends.cpu import flush, fringe
 from anyrnn._backends.cpu.code import F32, I64, POINTER, VOID, Code, Value, Variable, new_module, vector
 from anyrnn._backends.cpu.schedule import CACHE_LINE
 from anyrnn._backends.cpu.target import Target
@@ -31,6 +31,7 @@ def emit_library(target: Target) -> Any:
             _emit_band(module, target, name, rows)
         _emit_product(module, target, name)
     fringe.emit_routines(module, target.lanes)
+    flush.emit_routines(module, target)
     return module
 
 
