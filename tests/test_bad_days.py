@@ -42,7 +42,8 @@ def test_eight_threads_make_a_processs_first_calls(tmp_path):
         def work(number):
             width, x = 17 + number % 4, torch.randn(9, 11, 3)
             staged = number % 4 == 3
-            cell = cells.Elman(3, width, (lambda z: (z * z.sin() + 1).logcumsumexp(1)) if staged else None)
+            # The threads draw in any order, so every draw must pass. A saturated tanh would not, in any float32 loop.
+            cell = cells.Elman(3, width, (lambda z: (z * z.sin() + 1).logcumsumexp(1) / 4) if staged else None)
             barrier.wait()
             for _ in range(3):
                 options = {"backend": "auto" if staged else "fused", "floor": 0.1}

@@ -100,6 +100,7 @@ def test_a_graph_keeps_its_kernels(fresh):
 def test_a_thread_limit_loses_no_rows():
     program = """
         import torch, oracle
+        torch.manual_seed(0)
         torch.set_num_threads(2)
         oracle.compare(torch.nn.LSTMCell(64, 64), torch.randn(20, 8, 64))
         print("same")
@@ -200,6 +201,7 @@ def test_the_cache_is_bounded(monkeypatch, tmp_path):
 def test_another_process_finds_the_cache(tmp_path):
     program = """
         import torch, cells, oracle
+        torch.manual_seed(0)
         cell = cells.Nested(3, 4)
         oracle.compare(cell, cells.sequence(cell, 3, 2, 3))
     """
