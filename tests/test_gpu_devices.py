@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from cells import Elman
 from gpu import DEVICE
-from oracle import assert_close, compare
+from oracle import assert_close, compare, tensors
+from test_ecosystem import DERIVATIVES, MAPS, Layer, Stock, example
 from torch import nn
 
 import anyrnn
@@ -98,3 +99,17 @@ def test_capture_keeps_its_backward_on_the_calling_thread():
 
     cell, x = Elman(shape=Here.apply).to(DEVICE), torch.randn(2, 2, 3, device=DEVICE)
     assert anyrnn.explain(cell, x, backend="triton").backend == "triton"
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:anyrnn runs", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", DERIVATIVES | MAPS)
+@pytest.mark.parametrize("kind", [Stock, Layer])
+def test_torch_func_on_torchs_own_cells_and_layers(kind, name):
+    (model, exact, x), transform = example(kind), (DERIVATIVES | MAPS)[name]
+    found, expected = (
+        tensors(transform(of, {key: weight.detach() for key, weight in of.named_parameters()}, given))
+        for of, given in ((model.to(DEVICE), x.to(DEVICE)), (exact, x.double()))
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours.cpu(), theirs, floor=0.1)

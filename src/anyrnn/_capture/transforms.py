@@ -33,7 +33,7 @@ def in_vmap() -> bool:
 
 def mappable() -> contextlib.AbstractContextManager[object]:
     """For running a cell itself."""
-    return MappableCells() if in_vmap() else contextlib.nullcontext()
+    return MappableCells() if in_vmap() or forward_ad._current_level >= 0 else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,7 @@
-"""torch's recurrent cells as plain ops. Its own lack a rule for vmap, or add a mapped tensor to another in place."""
+"""torch's recurrent cells as plain ops.
+
+Its own lack a rule for vmap, or add a mapped tensor to another in place. On a GPU they have no forward derivative.
+"""
 
 from typing import Any
 

@@ -41,7 +41,7 @@ class _Layer(nn.RNNBase):
         if plain and (isinstance(input, PackedSequence) or (type(input) in _DENSE and not input.is_nested)):
             # In this order a short call pays least, and no tracer sees a branch on the sizes.
             untraced = not (is_compiling() or is_tracing())
-            if untraced and (in_transform() or in_forward_mode()) and _defeats_torchs_op(self):
+            if untraced and (in_transform() or in_forward_mode()) and _defeats_torchs_op(self, input):
                 result = _beyond_torch(self, input, hx, None, None, None)
             elif untraced and costs.kernels_win(self, input):
                 result = _on_kernels(self, input, hx)
@@ -106,13 +106,16 @@ REPLACEMENTS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
 
 def _weights(layer: nn.RNNBase) -> list[Any]:
     """Read as torch's `forward` reads them: they may be parametrised, dropped out, or swapped by functional_call."""
+    if in_transform():  # for cuDNN, torch would ask for their addresses, which wrapped tensors lack
+        return [getattr(layer, name) for name in layer._flat_weights_names]
     layer._update_flat_weights()
     return list(layer._flat_weights)
 
 
-def _defeats_torchs_op(layer: nn.RNNBase) -> bool:
-    """None has a rule for vmap, and oneDNN's LSTM has no forward derivative."""
-    return in_vmap() or (layer.mode == "LSTM" and in_forward_mode())
+def _defeats_torchs_op(layer: nn.RNNBase, input: Any) -> bool:
+    """None has a rule for vmap, oneDNN's LSTM has no forward derivative, and cuDNN takes no transform at all."""
+    on_gpu = not (input.data if isinstance(input, PackedSequence) else input).is_cpu
+    return in_vmap() or on_gpu or (layer.mode == "LSTM" and in_forward_mode())
 
 
 def _suits_kernels(tensors: list[Any]) -> bool:
