@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from anyrnn._arguments import Call
 from anyrnn._capture.environment import isolated
 from anyrnn._cell.derived import uncached
+from anyrnn._cell.replica import replicate
 from anyrnn._export.example import read_example
 from anyrnn._export.model import check_in_runtime, quietly, trace, translate
 from anyrnn._export.step import Step, same_draws
@@ -44,7 +47,7 @@ def export_onnx(
     target = _read_path(path)
     runtime = _import_runtime()
     with _undisturbed():
-        step = Step.of(read_example(freeze(cell), x, state, context))
+        step = Step.of(_read_on_host(freeze(cell), x, state, context))
         with quietly(), tempfile.TemporaryDirectory(prefix=".anyrnn-", dir=target.parent) as folder:
             draft = Path(folder, target.name)
             translate(step, trace(step)).save(draft)
@@ -52,6 +55,19 @@ def export_onnx(
             # Very large weights are in a second file, which must be there first.
             for file in sorted(Path(folder).iterdir(), key=draft.__eq__):
                 file.replace(target.with_name(file.name))
+
+
+def _read_on_host(cell: nn.Module, *example: Any) -> Call:
+    """On a GPU, torch's cells are ops that ONNX lacks, and TF32 would spoil the comparison."""
+    call = read_example(cell, *example)
+    if not call.operands.inputs[0].is_cpu:
+        with contextlib.suppress(ValueError, TypeError):  # the cell names its device, or reads a global that is there
+            return read_example(freeze(replicate(cell, _on_host)), *tree_map_only(Tensor, _on_host, example))
+    return call
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return nn.Parameter(tensor.cpu(), requires_grad=False) if isinstance(tensor, nn.Parameter) else tensor.cpu()
 
 
 def _read_path(path: Any) -> Path:
