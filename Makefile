@@ -13,7 +13,7 @@ OTHER_VENVS ?= $(VENV)-torch-
 # Bytecode is written at a module's first import, which spares pip the thousands that are never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-huge test-arm test-torch test-install lint bench
+.PHONY: demo test test-long test-huge test-arm test-cuda test-torch test-install lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
@@ -32,6 +32,11 @@ test-huge: $(VENV)/.installed-dev
 # It needs qemu-aarch64 and aarch64-linux-gnu-gcc: in Debian, qemu-user and gcc-aarch64-linux-gnu.
 test-arm: $(VENV)/.installed-dev
 	PYTHONPATH=benchmarks $(BIN)/python tests/emulated_arm.py
+
+# The GPU tests on a CUDA device that is emulated in torch's CPU build. It needs a C++20 compiler, on Linux.
+test-cuda: $(VENV)/emulated_cuda.so
+	EMULATED_CUDA=$(abspath $<) PYTHONPATH=tests $(BIN)/python -m pytest -p emulated_cuda -n 2 --all-on-triton \
+		-k "triton or gpu" --ignore tests/test_gpu_compiling.py
 
 test-torch: $(addprefix test-torch-,$(OTHER_TORCHES))
 
@@ -70,6 +75,10 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png
 	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))
+
+$(VENV)/emulated_cuda.so: tests/emulated_cuda.cpp $(VENV)/.installed-dev
+	torch=$$($(BIN)/python -c "import torch; print(torch.__path__[0])"); \
+	$(CXX) -std=c++20 -O1 -shared -fPIC $< -o $@ -I$$torch/include -L$$torch/lib -Wl,-rpath,$$torch/lib -lc10 -ltorch_cpu
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -103,7 +103,7 @@ def test_lengths_and_flags_are_not_fetched(reverse, as_on_a_gpu, monkeypatch):
     compare(Elman(), torch.randn(5, 4, 3), backend="triton", reverse=reverse, batch_first=reverse, **flags)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("hidden", [64, 300])
 def test_a_padded_call_does_not_synchronise(hidden):
     cell, x = LayerNormLSTM(8, hidden).cuda(), torch.randn(40, 5, 8, device="cuda")

@@ -112,7 +112,7 @@ def test_steps_are_captured_once_and_replayed(stepwise, monkeypatch):
     assert [len(replay) for replay in replays] == [2 * graphs.STEPS_PER_GRAPH] * 2 * (22 // graphs.STEPS_PER_GRAPH)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("hidden", [64, 100, 256, 300, 768])
 @pytest.mark.parametrize("cell_type", [nn.LSTMCell, nn.GRUCell, LayerNormLSTM])
 def test_real_sizes(cell_type, hidden):
@@ -120,7 +120,7 @@ def test_real_sizes(cell_type, hidden):
     compare(cell_type(50, hidden), x, backend="triton", tolerance=3e-5, **flags)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("hidden", [64, 300])
 def test_on_the_callers_stream_and_each_device(hidden):
     cell, x = nn.LSTMCell(8, hidden), torch.randn(40, 5, 8)
@@ -135,7 +135,7 @@ def test_on_the_callers_stream_and_each_device(hidden):
             assert_close(anyrnn.scan(there, late, backend="triton")[0].cpu(), expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 def test_offsets_past_two_to_the_31():
     if torch.cuda.mem_get_info()[0] < 24 << 30:
         pytest.skip("it needs 24 GB")

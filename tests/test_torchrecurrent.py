@@ -5,6 +5,7 @@ import torch
 import torchrecurrent
 import zoo
 from oracle import compare, random_flags
+from test_gpu_autocast import assert_as_the_loop
 from torchrecurrent.base import DecoupledDoubleStateCellBase, DecoupledSingleStateCellBase
 
 
@@ -22,6 +23,12 @@ def test_a_cell_fuses(name, backend, steps):
         for weight in cell.parameters():  # many start as 0 or 1, which would hide mistakes
             weight.add_(torch.randn_like(weight), alpha=0.05)
     compare(cell, torch.randn(steps, 5, inputs), backend=backend, **random_flags(steps, 5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_a_cell_fuses_under_autocast(name):
+    assert_as_the_loop(getattr(torchrecurrent, f"{name}Cell")(19, 19), torch.randn(3, 5, 19))
 
 
 def test_the_benchmark_agrees_with_the_layers(capsys):
