@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from anyrnn import _tree
 from anyrnn._arguments import Call
 from anyrnn._capture.environment import isolated
 from anyrnn._cell.derived import uncached
@@ -62,7 +62,8 @@ def _read_on_host(cell: nn.Module, *example: Any) -> Call:
     call = read_example(cell, *example)
     if not call.operands.inputs[0].is_cpu:
         with contextlib.suppress(ValueError, TypeError):  # the cell names its device, or reads a global that is there
-            return read_example(freeze(replicate(cell, _on_host)), *tree_map_only(Tensor, _on_host, example))
+            leaves, structure = _tree.flatten(example, "the example")
+            return read_example(freeze(replicate(cell, _on_host)), *_tree.unflatten(structure, map(_on_host, leaves)))
     return call
 
 
