@@ -46,7 +46,8 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
 def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
     inside, taken = grid.inside(), grid.taken()
     some_step, all_step = cast(list[list[bool]], [taken.any(1).tolist(), taken.all(1).tolist()])
-    inputs = [leaf.unbind(0) for leaf in operands.inputs]
+    inputs = list(zip(*[leaf.unbind(0) for leaf in operands.inputs]))
+    has_boundaries = grid.detach is not None or grid.starts is not None
     initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state]
 
     def cross_boundary(t: int, state: list[Tensor]) -> list[Tensor]:
@@ -59,16 +60,16 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> St
     state, flags_lead = operands.state, grid.flags_lead or not grid.reverse
     outputs: _Outputs | None = None
     for t in reversed(range(grid.steps)) if grid.reverse else range(grid.steps):
-        if flags_lead:
+        if has_boundaries and flags_lead:
             state = cross_boundary(t, state)
         if some_step[t]:
             rows = None if all_step[t] else torch.from_numpy(np.flatnonzero(taken[t]))
-            arguments = _take([leaf[t] for leaf in inputs], rows), _take(state, rows)
+            arguments = (inputs[t], state) if rows is None else (_take(inputs[t], rows), _take(state, rows))
             stepped = take_step(cell, form, *arguments) if outputs else first_step(cell, form, *arguments)
             outputs = outputs or _Outputs(stepped, grid)
             outputs.put(t, rows, stepped.outputs)
-            state = [_put(old, rows, new) for old, new in zip(state, stepped.state)]
-        if not flags_lead and t > 0:
+            state = _put(state, rows, stepped.state)
+        if has_boundaries and not flags_lead and t > 0:
             state = cross_boundary(t, state)
 
     if outputs is None:
@@ -94,7 +95,7 @@ class _Outputs:
         return sequence.transpose(0, 1) if self._grid.batch_first else sequence
 
     def put(self, t: int, rows: Tensor | None, outputs: list[Tensor]) -> None:
-        padded = [_put(blank, rows, output) for blank, output in zip(self._blanks, outputs)]
+        padded = _put(self._blanks, rows, outputs)
         if self._whole is None:
             self._steps[t] = padded
         else:
@@ -123,13 +124,15 @@ def _tie(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
     return [leaf + sum(zero.to(leaf) for zero in nothing) if leaf.is_floating_point() else leaf for leaf in results]
 
 
-def _take(leaves: Sequence[Tensor], rows: Tensor | None) -> list[Tensor]:
-    return [leaf if rows is None else leaf.index_select(0, rows.to(leaf.device)) for leaf in leaves]
+def _take(leaves: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+    return [leaf.index_select(0, rows.to(leaf.device)) for leaf in leaves]
 
 
-def _put(old: Tensor, rows: Tensor | None, new: Tensor) -> Tensor:
-    if rows is None:
-        return new
+def _put(old: list[Tensor], rows: Tensor | None, new: list[Tensor]) -> list[Tensor]:
+    return new if rows is None else [_put_leaf(whole, rows, part) for whole, part in zip(old, new)]
+
+
+def _put_leaf(old: Tensor, rows: Tensor, new: Tensor) -> Tensor:
     dtype = torch.promote_types(old.dtype, new.dtype)  # they differ under autocast
     return old.to(dtype).index_copy(0, rows.to(old.device), new.to(dtype))
 

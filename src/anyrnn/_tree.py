@@ -5,7 +5,8 @@ which a state and the cell's next state need not share.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from types import NoneType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,7 +21,7 @@ class Structure(NamedTuple):
 MAX_DEPTH = 32
 
 LEAF = Structure(Tensor)
-NOTHING = Structure(type(None))
+NOTHING = Structure(NoneType)
 
 
 def pair(first: Structure, second: Structure) -> Structure:
@@ -55,22 +56,25 @@ def _flatten(tree: Any, leaves: list[Tensor], name: str, depth: int) -> Structur
 
 def flatten_like(structure: Structure, tree: Any) -> list[Tensor] | None:
     """The leaves of `tree` in the order of `structure`, or None if it is nested differently."""
-    if structure.kind is Tensor:
+    kind, keys, children = structure
+    if kind is Tensor:
         return [tree] if isinstance(tree, Tensor) else None
-    if structure == NOTHING:
+    if kind is NoneType:
         return [] if tree is None else None
-    if issubclass(structure.kind, dict):
-        if not isinstance(tree, dict) or tree.keys() != set(structure.keys):
+    if kind is not tuple and issubclass(kind, dict):
+        if not isinstance(tree, dict) or tree.keys() != set(keys):
             return None
-        tree = [tree[key] for key in structure.keys]
-    elif not isinstance(tree, (tuple, list)) or len(tree) != len(structure.children):
+        tree = [tree[key] for key in keys]
+    elif not isinstance(tree, (tuple, list)) or len(tree) != len(children):
         return None
     leaves = []
-    for child, item in zip(structure.children, tree):
-        found = flatten_like(child, item)
-        if found is None:
+    for child, item in zip(children, tree):
+        if child is LEAF and type(item) is Tensor:  # spares the reference loop a call for each leaf of each step
+            leaves.append(item)
+        elif (found := flatten_like(child, item)) is None:
             return None
-        leaves += found
+        else:
+            leaves += found
     return leaves
 
 
@@ -83,16 +87,15 @@ def leaf_order(old: Structure, new: Structure) -> list[int] | None:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    return _unflatten(structure, iter(leaves))
-
-
-def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
-    kind = structure.kind
+    """Takes from an iterator only the leaves that it needs."""
+    kind, remaining = structure.kind, iter(leaves)
     if kind is Tensor:
-        return next(leaves)
-    if structure == NOTHING:
+        return next(remaining)
+    if kind is NoneType:
         return None
-    items = [_unflatten(child, leaves) for child in structure.children]
+    items = [next(remaining) if child is LEAF else unflatten(child, remaining) for child in structure.children]
+    if kind is tuple:
+        return tuple(items)
     if issubclass(kind, dict):
         return kind(dict(zip(structure.keys, items)))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)

@@ -73,12 +73,15 @@ def _take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Seq
     result = invoke(cell, form, _copies(inputs), given)
     # No result fits both forms: a state cannot nest like a pair that holds itself.
     if (following := _as_state(result, form, state)) is not None:
-        return Stepped(_tree.flatten(result, "the cell's result")[0][:1], _tree.LEAF, following)
+        first = result[0] if type(result) is tuple else result
+        outputs = [first] if isinstance(first, Tensor) else _tree.flatten(result, "the cell's result")[0][:1]
+        return Stepped(outputs, _tree.LEAF, following)
     if is_pair(result) and (following := _as_state(result[1], form, state)) is not None:
         outputs, structure = _tree.flatten(result[0], "the cell's output")
         rows = inputs[0].shape[0]
-        for name, output in zip(_tree.paths(structure, "output"), outputs):
+        for position, output in enumerate(outputs):
             if output.shape[:1] != (rows,):
+                name = _tree.paths(structure, "output")[position]
                 raise StateMismatch(
                     f"the cell's {name} must be row first, but for {rows} rows it is {describe(output)}"
                 )
@@ -100,8 +103,9 @@ def is_pair(result: Any) -> bool:
 
 def _as_state(tree: Any, form: Form, state: Sequence[Tensor]) -> list[Tensor] | None:
     leaves = _tree.flatten_like(form.state, tree)
-    if leaves is None or any(new.shape != old.shape for new, old in zip(leaves, state)):
-        return None
+    for new, old in zip(leaves or (), state):
+        if new.shape != old.shape:
+            return None
     return leaves
 
 

@@ -1,5 +1,6 @@
 """The net under all that a twin cannot know of: a second run must give what the first gave."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,8 +13,13 @@ DIGEST_TOLERANCE = 1e-4
 
 def digest(leaves: Sequence[Tensor]) -> float:
     """One number that depends on every element."""
-    floats = [leaf.detach().to(torch.promote_types(leaf.dtype, torch.float32)) for leaf in leaves]
-    return sum(float(leaf.abs().nan_to_num_(0, 0, 0).sum()) for leaf in floats)
+    return sum(map(_finite_mass, leaves))
+
+
+def _finite_mass(leaf: Tensor) -> float:
+    sizes = leaf.detach().to(torch.promote_types(leaf.dtype, torch.float32)).abs()
+    total = float(sizes.sum())
+    return total if math.isfinite(total) else float(sizes.nan_to_num_(0, 0, 0).sum())
 
 
 def require_repeated(
@@ -27,6 +33,8 @@ def require_repeated(
 
 
 def _close(ours: Tensor, theirs: Tensor) -> bool:
+    if torch.equal(ours, theirs):
+        return True
     ours, theirs = (leaf.detach().to(torch.promote_types(leaf.dtype, torch.float32)) for leaf in (ours, theirs))
     scale = float(theirs.abs().nan_to_num(0, 0, 0).max()) if theirs.numel() else 0
     return torch.allclose(ours, theirs.to(ours.dtype), rtol=0, atol=TOLERANCE * scale, equal_nan=True)
