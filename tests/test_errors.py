@@ -88,6 +88,26 @@ def test_a_result_that_is_no_state(step, message):
         anyrnn.scan(Cell(), torch.zeros(4, 2, 3))
 
 
+@pytest.mark.parametrize(
+    ("state", "spoil", "message"),
+    [
+        (H, lambda h: h[:, :1], "must return its next state"),
+        (H, lambda h: (h, h[:, :1]), "must return its next state"),
+        (H, lambda h: (h[:1], h), "output must be row first"),
+        ((H, H), lambda both: both[:1], "must return its next state"),
+        ((H, H), lambda both: (both[0], both[1].numpy()), "must return its next state"),
+        ((H, H), lambda both: (both[0].sum(), both), "output must be row first"),
+    ],
+)
+def test_a_result_that_goes_wrong_after_the_first_step(state, spoil, message):
+    class Cell(nn.Module):
+        def forward(self, x, state):
+            return spoil(state) if x.any() else state
+
+    with pytest.raises(ValueError, match=message):
+        anyrnn.scan(Cell(), torch.arange(4.0).view(4, 1, 1).expand(4, 2, 3), state, backend="reference")
+
+
 def test_an_initial_state_that_does_not_fit():
     cell = Elman()
     cell.initial_state = lambda n: torch.zeros(1, 5)

@@ -7,15 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anyrnn._cell.call import Form, Operands, Stepped, take_step
+from anyrnn._cell.call import Form, Operands, Stepped, stepper
 from anyrnn._cell.probe import check_fit, first_step
 from anyrnn._layout import Flags, Grid, Layout, Ragged
 
 
-def run_reference(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> Stepped:
-    """Calls the cell once for each step, on the rows that take it. The outputs are laid out like the inputs."""
+def run_reference(
+    cell: nn.Module, form: Form, operands: Operands, layout: Layout, room: Sequence[Tensor] = ()
+) -> Stepped:
+    """Calls the cell once for each step, on the rows that take it. The outputs are laid out like the inputs.
+
+    Without grad, a grid's outputs may be given their `room`, which must be zero where no row takes a step.
+    """
     if isinstance(layout, Grid):
-        return _run_grid(cell, form, operands, layout)
+        return _run_grid(cell, form, operands, layout, room)
     return _run_ragged(cell, form, operands, layout)
 
 
@@ -28,27 +33,28 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
     starts = None if layout.starts is None else np.split(layout.starts[events], np.cumsum(sizes))
     state = _take(operands.state, torch.from_numpy(order))
     initial = _take(operands.initial, torch.from_numpy(order)) or [torch.zeros_like(leaf) for leaf in state]
-    outputs, ended = [], []
+    outputs, ended, step = [], [], stepper(cell, form)
     for k, size in enumerate(sizes):
         if size < len(state[0]):
-            ended.append([leaf[size:] for leaf in state])
+            ended.append(_own([leaf[size:] for leaf in state]))
             state, initial = ([leaf[:size] for leaf in leaves] for leaves in (state, initial))
         if starts is not None:
             state = _select(starts[k], initial, state)
-        stepped = (take_step if k else first_step)(cell, form, [parts[k] for parts in inputs], state)
-        outputs.append(stepped.outputs)
+        arguments = [parts[k] for parts in inputs], state
+        stepped = step(*arguments) if k else first_step(cell, form, *arguments)
+        outputs.append(_own(stepped.outputs))
         state = stepped.state
     y = _take([torch.cat(parts).unsqueeze(1) for parts in zip(*outputs)], torch.from_numpy(events.argsort()))
     state = _take([torch.cat(parts) for parts in zip(state, *reversed(ended))], torch.from_numpy(order.argsort()))
     return Stepped(_tie(y, operands.initial), stepped.structure, _tie(state, operands.initial))
 
 
-def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> Stepped:
+def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room: Sequence[Tensor]) -> Stepped:
     inside, taken = grid.inside(), grid.taken()
-    some_step, all_step = cast(list[list[bool]], [taken.any(1).tolist(), taken.all(1).tolist()])
+    counts = cast(list[int], taken.sum(1).tolist())
     inputs = list(zip(*[leaf.unbind(0) for leaf in operands.inputs]))
     has_boundaries = grid.detach is not None or grid.starts is not None
-    initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state]
+    initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state if grid.has_starts]
 
     def cross_boundary(t: int, state: list[Tensor]) -> list[Tensor]:
         if grid.detach is not None:
@@ -58,30 +64,33 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid) -> St
         return state
 
     state, flags_lead = operands.state, grid.flags_lead or not grid.reverse
+    step, borrowed = stepper(cell, form), False  # whether the state may still be the cell's own tensors
     outputs: _Outputs | None = None
     for t in reversed(range(grid.steps)) if grid.reverse else range(grid.steps):
         if has_boundaries and flags_lead:
             state = cross_boundary(t, state)
-        if some_step[t]:
-            rows = None if all_step[t] else torch.from_numpy(np.flatnonzero(taken[t]))
+        if counts[t]:
+            rows = None if counts[t] == grid.rows else torch.from_numpy(np.flatnonzero(taken[t]))
+            if rows is not None and borrowed:
+                state = _own(state)
             arguments = (inputs[t], state) if rows is None else (_take(inputs[t], rows), _take(state, rows))
-            stepped = take_step(cell, form, *arguments) if outputs else first_step(cell, form, *arguments)
-            outputs = outputs or _Outputs(stepped, grid)
+            stepped = step(*arguments) if outputs else first_step(cell, form, *arguments)
+            outputs = outputs or _Outputs(stepped, grid, room)
             outputs.put(t, rows, stepped.outputs)
-            state = _put(state, rows, stepped.state)
+            state, borrowed = stepped.state if rows is None else _put(state, rows, stepped.state), rows is None
         if has_boundaries and not flags_lead and t > 0:
             state = cross_boundary(t, state)
 
     if outputs is None:
         return _without_steps(cell, form, operands, grid, state)
-    y = outputs.finish()
+    y, state = outputs.finish(), _own(state) if borrowed else state
     return Stepped(_tie(y, operands.initial), outputs.structure, _tie(state, operands.initial))
 
 
 class _Outputs:
     """Gathers `y`: stacked at the end under autograd, and otherwise written in place as it comes."""
 
-    def __init__(self, first: Stepped, grid: Grid) -> None:
+    def __init__(self, first: Stepped, grid: Grid, room: Sequence[Tensor]) -> None:
         self.structure = first.structure
         self._grid = grid
         self._blanks = [leaf.new_zeros((grid.rows, *leaf.shape[1:])) for leaf in first.outputs]
@@ -89,15 +98,16 @@ class _Outputs:
         self._whole = None
         if not torch.is_grad_enabled():
             shape = (grid.rows, grid.steps) if grid.batch_first else (grid.steps, grid.rows)
-            self._whole = [self._time_first(leaf.new_zeros((*shape, *leaf.shape[1:]))) for leaf in first.outputs]
+            fresh = (self._time_first(leaf.new_zeros((*shape, *leaf.shape[1:]))) for leaf in first.outputs)
+            self._whole = list(room or fresh)
 
     def _time_first(self, sequence: Tensor) -> Tensor:
         return sequence.transpose(0, 1) if self._grid.batch_first else sequence
 
     def put(self, t: int, rows: Tensor | None, outputs: list[Tensor]) -> None:
-        padded = _put(self._blanks, rows, outputs)
+        padded = outputs if rows is None else _put(self._blanks, rows, outputs)
         if self._whole is None:
-            self._steps[t] = padded
+            self._steps[t] = _own(outputs) if rows is None else padded
         else:
             for sequence, output in zip(self._whole, padded):
                 sequence[t] = output
@@ -124,12 +134,17 @@ def _tie(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
     return [leaf + sum(zero.to(leaf) for zero in nothing) if leaf.is_floating_point() else leaf for leaf in results]
 
 
+def _own(results: Sequence[Tensor]) -> list[Tensor]:
+    """The cell may keep what it returns, as it would a buffer, and change it when it is next called."""
+    return [leaf.clone() for leaf in results]
+
+
 def _take(leaves: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
     return [leaf.index_select(0, rows.to(leaf.device)) for leaf in leaves]
 
 
-def _put(old: list[Tensor], rows: Tensor | None, new: list[Tensor]) -> list[Tensor]:
-    return new if rows is None else [_put_leaf(whole, rows, part) for whole, part in zip(old, new)]
+def _put(old: list[Tensor], rows: Tensor, new: list[Tensor]) -> list[Tensor]:
+    return [_put_leaf(whole, rows, part) for whole, part in zip(old, new)]
 
 
 def _put_leaf(old: Tensor, rows: Tensor, new: Tensor) -> Tensor:

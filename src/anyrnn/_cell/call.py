@@ -1,6 +1,7 @@
 """One step of a cell of either form, on flat lists of tensors."""
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,6 +35,9 @@ class Stepped(NamedTuple):
     state: list[Tensor]
 
 
+Step = Callable[[Sequence[Tensor], Sequence[Tensor]], Stepped]  # of the inputs and the state
+
+
 @dataclass(slots=True)
 class Operands:
     """The tensors of one scan, flat."""
@@ -61,16 +65,45 @@ def invoke(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Any) ->
 
 def take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
     """The cell gets copies, so one that works in place changes neither the caller's tensors nor earlier outputs."""
-    stepped = _take_step(cell, form, inputs, state)
+    given = _tree.unflatten(form.state, _copies(state))
+    stepped = _read(invoke(cell, form, _copies(inputs), given), form, inputs, state)
     if not form.reveals_state:
         return stepped
     outputs = stepped.outputs + [leaf.detach() for leaf in state]
     return Stepped(outputs, _tree.pair(stepped.structure, form.state), stepped.state)
 
 
-def _take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
-    given = _tree.unflatten(form.state, _copies(state))
-    result = invoke(cell, form, _copies(inputs), given)
+def stepper(cell: nn.Module, form: Form) -> Step:
+    """`take_step` for a loop. Most cells nest nothing but a tuple of state, and so need no walk over trees."""
+    single, contiguous = form.state == _tree.LEAF, torch.contiguous_format
+    flat = single or (form.state.kind is tuple and set(form.state.children) == {_tree.LEAF})
+    if not flat or form != Form(_tree.LEAF, _tree.NOTHING, form.state):
+        return functools.partial(take_step, cell, form)
+
+    def step(inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
+        given = [leaf.clone(memory_format=contiguous) for leaf in state]
+        result = cell(inputs[0].clone(memory_format=contiguous), given[0] if single else tuple(given))
+        if _follows(following := (result,) if single else result, state):
+            return Stepped([following[0]], _tree.LEAF, [*following])
+        if type(result) is tuple and len(result) == 2 and type(output := result[0]) is Tensor:
+            following = result[1:] if single else result[1]
+            if _follows(following, state) and output.shape[:1] == inputs[0].shape[:1]:
+                return Stepped([output], _tree.LEAF, [*following])
+        return _read(result, form, inputs, state)
+
+    return step
+
+
+def _follows(leaves: Any, state: Sequence[Tensor]) -> bool:
+    if type(leaves) is not tuple or len(leaves) != len(state):
+        return False
+    for new, old in zip(leaves, state):  # noqa: SIM110 (a generator would cost a call for each leaf of each step)
+        if type(new) is not Tensor or new.shape != old.shape:
+            return False
+    return True
+
+
+def _read(result: Any, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
     # No result fits both forms: a state cannot nest like a pair that holds itself.
     if (following := _as_state(result, form, state)) is not None:
         first = result[0] if type(result) is tuple else result
@@ -86,6 +119,7 @@ def _take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Seq
                     f"the cell's {name} must be row first, but for {rows} rows it is {describe(output)}"
                 )
         return Stepped(outputs, structure, following)
+    given = _tree.unflatten(form.state, state)
     raise StateMismatch(
         f"the cell must return its next state, or (output, next state), nested and shaped like state = "
         f"{sketch(given)}, but returned {sketch(result)}; check state, or the cell's initial_state"

@@ -5,7 +5,7 @@ import copy
 import functools
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +23,8 @@ def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
         return copies[id(value)]
 
     def build(value: Any) -> Any:
+        if type(value) is OrderedDict and not value and not vars(value):  # a module has a dozen, for its hooks
+            return OrderedDict()
         if isinstance(value, weakref.ProxyTypes):  # it would pass for what it refers to
             return value
         if isinstance(value, Tensor):

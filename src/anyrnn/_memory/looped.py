@@ -3,6 +3,7 @@
 import array
 import contextlib
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from anyrnn._cell.probe import first_step, first_tokens, try_out
 from anyrnn._cell.repeated import digest, require_repeated
 from anyrnn._cell.twin import Twin
 from anyrnn._cell.watch import Watch
-from anyrnn._layout import Layout
+from anyrnn._layout import Grid, Layout
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
 from anyrnn._reference import run_reference
 from anyrnn._tree import LEAF
@@ -44,8 +45,8 @@ class LoopEngine:
     def begin(self, state: list[Tensor]) -> Checkpoint:
         return Checkpoint(state, self._twin.moment(self._cell))
 
-    def _run(self, cell: nn.Module, segment: Segment, operands: Operands) -> Stepped:
-        return run_reference(cell, self._form, operands, segment.alone())
+    def _run(self, cell: nn.Module, segment: Segment, operands: Operands, room: Sequence[Tensor] = ()) -> Stepped:
+        return run_reference(cell, self._form, operands, segment.alone(), room)
 
     def advance(self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor] | None) -> Checkpoint:
         operands = Operands(segment.take(given.operands.inputs), start.state, given.operands.initial)
@@ -53,11 +54,13 @@ class LoopEngine:
             with self._twin.at(start.moment) as cell:
                 return Checkpoint(self._run(cell, segment, operands).state, self._twin.moment(cell))
         self._first = self._first or (segment, start)
-        pieces, self.structure, state = self._run(self._cell, segment, operands)
+        room = segment.take(outputs) if isinstance(segment.layout, Grid) else []
+        pieces, self.structure, state = self._run(self._cell, segment, operands, room)
         if not outputs:
             outputs += [given.layout.new_sequence(leaf.shape[2:], leaf.dtype, leaf.device) for leaf in pieces]
-        for sequence, piece in zip(outputs, pieces):
-            segment.put(sequence, piece)
+        if not room:
+            for sequence, piece in zip(outputs, pieces):
+                segment.put(sequence, piece)
         self._final = state
         self._digests.append(digest(pieces))
         return self.begin(state)
