@@ -7,6 +7,7 @@ import torch
 from oracle import assert_close
 from test_memory import least_for
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import anyrnn
 
@@ -104,3 +105,35 @@ def test_the_gradient_of_a_sum_that_the_cell_keeps_with_its_graph(backend):
     y, _ = anyrnn.scan(Summing(), x, torch.zeros(ROWS, 1), backend=backend)
     assert_close(y, x.double().cumsum(0))
     assert_close(torch.autograd.grad(y, x, upstream)[0], upstream.double().flip(0).cumsum(0).flip(0))
+
+
+class Spoiling(nn.Module):
+    """From step `since` on, it spoils its last output."""
+
+    def __init__(self, spoil, since):
+        super().__init__()
+        self.spoil, self.since, self.steps = spoil, since, 0
+
+    def forward(self, x, state):
+        if self.steps >= self.since:
+            self.spoil(self.last)
+        self.steps, self.last = self.steps + 1, 2 * x
+        return self.last, state
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("spoil", [torch.Tensor.zero_, torch.Tensor.detach_])
+def test_an_output_that_is_spoilt_afterwards_is_right_or_refused(spoil, packed):
+    x = torch.randn(STEPS, ROWS, 2, requires_grad=True)
+
+    def run(since):
+        cell = Spoiling(spoil, since)
+        if packed:
+            return anyrnn.scan(cell, pack_padded_sequence(x, ROWS * [STEPS]), torch.zeros(ROWS, 1))[0].data.view_as(x)
+        return anyrnn.scan(cell, x, torch.zeros(ROWS, 1))[0]
+
+    y, upstream = run(since=1), torch.randn(STEPS, ROWS, 2)
+    assert_close(y, 2 * x)
+    assert_close(torch.autograd.grad(y, x, upstream)[0], 2 * upstream)
+    with pytest.raises(RuntimeError, match=r"changed it in place at a later step.*clone"):
+        run(since=5)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn._cell.call import Form, Operands, Stepped, stepper
+from anyrnn._cell.lent import Keeper, own
 from anyrnn._cell.probe import check_fit, first_step
 from anyrnn._layout import Flags, Grid, Layout, Ragged
 
@@ -33,17 +34,18 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
     starts = None if layout.starts is None else np.split(layout.starts[events], np.cumsum(sizes))
     state = _take(operands.state, torch.from_numpy(order))
     initial = _take(operands.initial, torch.from_numpy(order)) or [torch.zeros_like(leaf) for leaf in state]
-    outputs, ended, step = [], [], stepper(cell, form)
+    outputs, ended, step, keeper = [], [], stepper(cell, form), Keeper()
     for k, size in enumerate(sizes):
         if size < len(state[0]):
-            ended.append(_own([leaf[size:] for leaf in state]))
+            ended.append(own([leaf[size:] for leaf in state]))
             state, initial = ([leaf[:size] for leaf in leaves] for leaves in (state, initial))
         if starts is not None:
             state = _select(starts[k], initial, state)
         arguments = [parts[k] for parts in inputs], state
         stepped = step(*arguments) if k else first_step(cell, form, *arguments)
-        outputs.append(_own(stepped.outputs))
+        outputs.append(keeper.keep(stepped.outputs))
         state = stepped.state
+    keeper.require_unchanged()
     y = _take([torch.cat(parts).unsqueeze(1) for parts in zip(*outputs)], torch.from_numpy(events.argsort()))
     state = _take([torch.cat(parts) for parts in zip(state, *reversed(ended))], torch.from_numpy(order.argsort()))
     return Stepped(_tie(y, operands.initial), stepped.structure, _tie(state, operands.initial))
@@ -72,7 +74,7 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room:
         if counts[t]:
             rows = None if counts[t] == grid.rows else torch.from_numpy(np.flatnonzero(taken[t]))
             if rows is not None and borrowed:
-                state = _own(state)
+                state = own(state)
             arguments = (inputs[t], state) if rows is None else (_take(inputs[t], rows), _take(state, rows))
             stepped = step(*arguments) if outputs else first_step(cell, form, *arguments)
             outputs = outputs or _Outputs(stepped, grid, room)
@@ -83,7 +85,7 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room:
 
     if outputs is None:
         return _without_steps(cell, form, operands, grid, state)
-    y, state = outputs.finish(), _own(state) if borrowed else state
+    y, state = outputs.finish(), own(state) if borrowed else state
     return Stepped(_tie(y, operands.initial), outputs.structure, _tie(state, operands.initial))
 
 
@@ -92,7 +94,7 @@ class _Outputs:
 
     def __init__(self, first: Stepped, grid: Grid, room: Sequence[Tensor]) -> None:
         self.structure = first.structure
-        self._grid = grid
+        self._grid, self._keeper = grid, Keeper()
         self._blanks = [leaf.new_zeros((grid.rows, *leaf.shape[1:])) for leaf in first.outputs]
         self._steps: dict[int, list[Tensor]] = {}
         self._whole = None
@@ -107,7 +109,7 @@ class _Outputs:
     def put(self, t: int, rows: Tensor | None, outputs: list[Tensor]) -> None:
         padded = outputs if rows is None else _put(self._blanks, rows, outputs)
         if self._whole is None:
-            self._steps[t] = _own(outputs) if rows is None else padded
+            self._steps[t] = self._keeper.keep(outputs) if rows is None else padded
         else:
             for sequence, output in zip(self._whole, padded):
                 sequence[t] = output
@@ -115,6 +117,7 @@ class _Outputs:
     def finish(self) -> list[Tensor]:
         if self._whole is not None:
             return self._whole
+        self._keeper.require_unchanged()
         steps = [self._steps.get(t, self._blanks) for t in range(self._grid.steps)]
         return [self._time_first(torch.stack(leaf, int(self._grid.batch_first))) for leaf in zip(*steps)]
 
@@ -132,11 +135,6 @@ def _tie(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
     if not nothing or not torch.is_grad_enabled():
         return results
     return [leaf + sum(zero.to(leaf) for zero in nothing) if leaf.is_floating_point() else leaf for leaf in results]
-
-
-def _own(results: Sequence[Tensor]) -> list[Tensor]:
-    """The cell may keep what it returns, as it would a buffer, and change it when it is next called."""
-    return [leaf.clone() for leaf in results]
 
 
 def _take(leaves: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
