@@ -307,3 +307,40 @@ def test_resident_memory_stays_within_the_budget(backend, steps):
         print(bounded.peak_bytes("{backend}", ({steps}, 32, 4, 64), 10_000_000))
     """)
     assert int(printed) < 10e6 + 20e6
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        "(z[:, :, None] + h[:, None]).mean(1)",
+        "torch.einsum('bi,bj,ij->bj', z, h, table[:128]) / 99 + z",
+        "z + torch.cdist(z.detach(), table).amin(1, True) / 99",
+    ],
+)
+def test_large_temporaries_that_are_not_saved_stay_within_the_budget(mix):
+    printed = python(f"""
+        import torch, anyrnn, measure
+        table, x = torch.randn(2048, 128), torch.randn(120, 16, 128, requires_grad=True)
+
+        class Cell(torch.nn.Module):
+            def forward(self, z, h):
+                return torch.tanh({mix})
+
+        def run(steps=120):
+            y, _ = anyrnn.scan(Cell(), x[:steps], torch.zeros(16, 128), memory=15_000_000, backend="reference")
+            y.backward(torch.ones_like(y))
+
+        run(2)
+        print(measure.peak_during(run))
+    """)
+    assert int(printed) < 15e6 + 20e6
+
+
+def test_a_budget_under_the_users_profiler():
+    cell, x = nn.GRUCell(3, 5), torch.randn(30, 2, 3)
+    run = functools.partial(anyrnn.scan, cell, x, backend="reference")
+    memory = 2 * least_for(run)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        y, _ = run(memory=memory)
+    assert_close(y, run()[0])
+    assert sum(event.name == "aten::gru_cell" for event in profile.events()) >= len(x)

@@ -1,31 +1,20 @@
 """Segments in the reference loop. Forward runs the cell itself, and backward a twin that is set back in time."""
 
 import array
-import contextlib
-import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from anyrnn._backends.segments import Costs, Segment
-from anyrnn._capture.environment import isolated
-from anyrnn._cell.call import Form, Operands, Stepped, graph_of
-from anyrnn._cell.probe import first_step, first_tokens, try_out
+from anyrnn._cell.call import Form, Operands, Stepped
+from anyrnn._cell.probe import first_tokens
 from anyrnn._cell.repeated import digest, require_repeated
 from anyrnn._cell.twin import Twin
-from anyrnn._cell.watch import Watch
 from anyrnn._layout import Grid, Layout
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
+from anyrnn._memory.estimate import tape_costs
 from anyrnn._reference import run_reference
 from anyrnn._tree import LEAF
-
-# A node of autograd's graph, with the tensors' headers that it keeps.
-NODE_BYTES = 1200
-# The loop's own nodes in a step, for each tensor of the inputs, the state and the outputs.
-LOOP_NODES = 4
-# Tensors that are kept lie between others that were freed, and the allocator cannot use all those gaps.
-WASTE = 2
 
 
 class LoopEngine:
@@ -35,7 +24,8 @@ class LoopEngine:
         self._cell, self._form = cell, form
         self._twin = Twin(cell, copy_weights=False)
         self.weights, self.structure = self._twin.sources, LEAF
-        token_bytes, step_bytes = _tape_costs(cell, form, operands, layout)
+        first = ([_apart(leaf, True) for leaf in leaves] for leaves in first_tokens(operands, layout))
+        token_bytes, step_bytes = tape_costs(cell, form, *first)
         state_bytes = sum(leaf.nbytes + TENSOR_BYTES for leaf in operands.state)
         self.costs = Costs(token_bytes, step_bytes, state_bytes + self._twin.moment_bytes())
         self._digests = array.array("d")  # of each leaf's outputs
@@ -124,42 +114,3 @@ class LoopEngine:
 
 def _apart(leaf: Tensor, needs_grad: bool) -> Tensor:
     return leaf.detach().requires_grad_(needs_grad and (leaf.is_floating_point() or leaf.is_complex()))
-
-
-def _tape_costs(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> tuple[int, int]:
-    """For each token and for each step, from what autograd saves in a trial of one step."""
-    inputs, state = ([_apart(leaf, True) for leaf in leaves] for leaves in first_tokens(operands, layout))
-    rows = len(state[0])
-
-    def measure(replica: nn.Module) -> tuple[int, int]:
-        saved: dict[int, Tensor] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            with contextlib.suppress(RuntimeError):  # it has no memory of its own
-                saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
-            return tensor.detach()
-
-        held = Watch(replica).tensors.values()
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            stepped = first_step(replica, form, inputs, state)
-        for tensor in (*held, *replica.parameters()):
-            with contextlib.suppress(RuntimeError):
-                saved.pop(tensor.untyped_storage().data_ptr(), None)
-        results = stepped.outputs + stepped.state
-        sizes = [
-            (
-                tensor.untyped_storage().nbytes(),
-                tensor.untyped_storage().nbytes() % rows == 0 and rows in tensor.shape[:2],
-            )
-            for tensor in saved.values()
-        ]
-        # Each input has a gradient for each step and then their stack; each output is kept, padded and stacked.
-        by_row = sum(size for size, per_row in sizes if per_row) + sum(
-            leaf.nbytes for leaf in 2 * inputs + 3 * stepped.outputs
-        )
-        nodes = len(graph_of(results)) + LOOP_NODES * len(inputs + results)
-        by_step = sum(size for size, per_row in sizes if not per_row)
-        return math.ceil(WASTE * by_row / rows), WASTE * by_step + nodes * NODE_BYTES
-
-    with isolated(True):
-        return try_out(cell, measure)
