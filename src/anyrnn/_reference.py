@@ -126,7 +126,7 @@ def _without_steps(cell: nn.Module, form: Form, operands: Operands, layout: Layo
     stepped = check_fit(cell, form, operands, layout)
     y = [layout.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs]
     sources = [*operands.inputs, *operands.initial, *cell.parameters()]
-    return Stepped(_tie(y, sources), stepped.structure, _tie([leaf.clone() for leaf in state], sources))
+    return Stepped(_tie(y, sources), stepped.structure, _tie(own(state), sources))
 
 
 def _tie(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:

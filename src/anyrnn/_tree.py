@@ -61,7 +61,7 @@ def flatten_like(structure: Structure, tree: Any) -> list[Tensor] | None:
         return [tree] if isinstance(tree, Tensor) else None
     if kind is NoneType:
         return [] if tree is None else None
-    if kind is not tuple and issubclass(kind, dict):
+    if issubclass(kind, dict):
         if not isinstance(tree, dict) or tree.keys() != set(keys):
             return None
         tree = [tree[key] for key in keys]

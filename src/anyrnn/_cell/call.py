@@ -35,9 +35,6 @@ class Stepped(NamedTuple):
     state: list[Tensor]
 
 
-Step = Callable[[Sequence[Tensor], Sequence[Tensor]], Stepped]  # of the inputs and the state
-
-
 @dataclass(slots=True)
 class Operands:
     """The tensors of one scan, flat."""
@@ -73,7 +70,7 @@ def take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequ
     return Stepped(outputs, _tree.pair(stepped.structure, form.state), stepped.state)
 
 
-def stepper(cell: nn.Module, form: Form) -> Step:
+def stepper(cell: nn.Module, form: Form) -> Callable[[Sequence[Tensor], Sequence[Tensor]], Stepped]:
     """`take_step` for a loop. Most cells nest nothing but a tuple of state, and so need no walk over trees."""
     single, contiguous = form.state == _tree.LEAF, torch.contiguous_format
     flat = single or (form.state.kind is tuple and set(form.state.children) == {_tree.LEAF})
@@ -106,9 +103,7 @@ def _follows(leaves: Any, state: Sequence[Tensor]) -> bool:
 def _read(result: Any, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
     # No result fits both forms: a state cannot nest like a pair that holds itself.
     if (following := _as_state(result, form, state)) is not None:
-        first = result[0] if type(result) is tuple else result
-        outputs = [first] if isinstance(first, Tensor) else _tree.flatten(result, "the cell's result")[0][:1]
-        return Stepped(outputs, _tree.LEAF, following)
+        return Stepped(_tree.flatten(result, "the cell's result")[0][:1], _tree.LEAF, following)
     if is_pair(result) and (following := _as_state(result[1], form, state)) is not None:
         outputs, structure = _tree.flatten(result[0], "the cell's output")
         rows = inputs[0].shape[0]
