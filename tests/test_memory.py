@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import random
 import re
@@ -17,6 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import anyrnn
+from anyrnn._cell.stowed import Stowed, stow
 from anyrnn._memory import schedule
 from anyrnn._memory.budget import read_memory
 from anyrnn._memory.schedule import Advance, choose_plan, least_budget, moves
@@ -334,6 +336,77 @@ def test_large_temporaries_that_are_not_saved_stay_within_the_budget(mix):
         print(measure.peak_during(run))
     """)
     assert int(printed) < 15e6 + 20e6
+
+
+@pytest.mark.parametrize("call", ["keyed", "padded"])
+def test_a_temporary_that_even_one_row_needs_in_full_stays_within_the_budget(call):
+    printed = python(f"""
+        import torch, anyrnn, measure
+        table, x = torch.randn(4096, 128), torch.randn(100, 64, 128)
+        options = dict(memory=10_000_000, backend="reference")
+
+        class Cell(torch.nn.Linear):
+            def forward(self, x, h=None):
+                return torch.tanh(x + (table + self.bias).mean(0) * (0 if h is None else h))
+
+        def keyed(steps):
+            keys = torch.arange(steps) * (torch.arange(steps) < 64)
+            return anyrnn.Stateful(Cell(1, 128), **options).step(x[:steps, 0], keys=keys)
+
+        def padded(steps):
+            return anyrnn.scan(Cell(1, 128), x[:steps], lengths=[steps] + 63 * [1], **options)[0]
+
+        def run(steps=100):
+            y = {call}(steps)
+            y.backward(y.new_ones(1).expand_as(y))
+
+        run(2)
+        print(measure.peak_during(run) - {call}(100).nbytes)
+    """)
+    assert int(printed) < 10e6 + 20e6
+
+
+@pytest.mark.parametrize(
+    ("backend", "shape"), [("reference", nn.Sequential(nn.Dropout(), nn.BatchNorm1d(5))), ("fused", nn.Dropout())]
+)
+def test_checkpoints_share_one_allocation(backend, shape):
+    """A small tensor at each would pin a gap in the heap, as large as one of the cell's temporaries."""
+
+    def storages():
+        gc.collect()
+        return {item.untyped_storage().data_ptr() for item in gc.get_objects() if type(item) is torch.Tensor}
+
+    def held(memory):
+        before = storages()
+        y, _ = run(memory=memory)
+        return len(y.grad_fn.kept.stack), len(storages() - before)
+
+    run = functools.partial(anyrnn.scan, Elman(shape=shape), torch.randn(1500, 9, 3), backend=backend)
+    least = least_for(run)
+    run(memory=least)
+    (few, with_few), (many, with_many) = held(least), held(12 * least)
+    assert many > few + 5 and with_many <= with_few + 2
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.tensor(3),
+        torch.tensor([True, False]),
+        torch.randn(3, 5).bfloat16(),
+        torch.randn(3, 5)[1:],
+        torch.randn(3, 5)[:1, 2],
+        torch.randn(3, 5).T,
+        torch.randn(3, dtype=torch.complex64),
+        torch.randn(3, dtype=torch.complex64).conj(),
+        torch.randn(0, 2),
+        torch.eye(3).to_sparse(),
+    ],
+)
+def test_a_stowed_tensor_is_a_whole_copy(tensor):
+    expected, stowed = tensor.clone(), stow(tensor)
+    tensor.zero_()
+    torch.testing.assert_close(stowed.tensor() if isinstance(stowed, Stowed) else stowed, expected, rtol=0, atol=0)
 
 
 def test_a_budget_under_the_users_profiler():

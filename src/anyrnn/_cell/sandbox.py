@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from anyrnn._cell.derived import uncached
 from anyrnn._cell.generator import devices_of, random_state, set_random_state
 from anyrnn._cell.replica import replicate
+from anyrnn._cell.stowed import from_bytes, to_bytes
 from anyrnn._cell.watch import Watch
 
 DRAWS_IN_PYTHON = "it draws random numbers in Python; draw them with torch"
@@ -113,9 +114,9 @@ def _restore(value: Any, before: dict[Any, Any], changed: list[Any]) -> None:
 def get_draws(generator: Any) -> Any:
     """A device stands for its default generator."""
     if isinstance(generator, torch.device):
-        return random_state(generator).numpy()
+        return to_bytes(random_state(generator))
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy()
+        return to_bytes(generator.get_state())
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
@@ -123,9 +124,9 @@ def get_draws(generator: Any) -> Any:
 
 def set_draws(generator: Any, draws: Any) -> None:
     if isinstance(generator, torch.device):
-        set_random_state(generator, torch.from_numpy(draws))
+        set_random_state(generator, from_bytes(draws))
     elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.from_numpy(draws))
+        generator.set_state(from_bytes(draws))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = draws
     elif hasattr(generator, "set_state"):

@@ -19,6 +19,7 @@ from anyrnn._cell.derived import is_caching, left_by_hooks, uncached
 from anyrnn._cell.generator import devices_of
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.sandbox import get_draws, set_draws
+from anyrnn._cell.stowed import Stowed, stow
 from anyrnn._cell.surroundings import Surroundings, same, without_gradient_hooks
 from anyrnn._cell.watch import Watch
 from anyrnn._errors import describe
@@ -86,7 +87,7 @@ class Twin:
                 if value is not known:
                     values[place] = value
             elif not value.requires_grad and not same(value, self._own.get(id(known), _NOTHING)):
-                values[place] = value.detach().clone()
+                values[place] = stow(value)
         return Moment(list(map(get_draws, self._generators)), values)
 
     def moment_bytes(self) -> int:
@@ -114,8 +115,8 @@ class Twin:
         replica = replicate(self._base, lambda tensor: swaps.get(id(tensor), tensor))
         modules, self._probes = list(replica.modules()), {}
         for place, value in moment.values.items():
-            if isinstance(value, Tensor):
-                value = value.clone()
+            if isinstance(value, (Stowed, Tensor)):
+                value = value.tensor() if isinstance(value, Stowed) else value.clone()
                 if grad and place in self._with_graph and value.is_floating_point():
                     self._probes[place] = value.requires_grad_()
                     with torch.enable_grad():

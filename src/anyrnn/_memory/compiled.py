@@ -1,5 +1,7 @@
 """Segments on a backend's runner. They use the same kernels as an unbounded run, so results are the same bits."""
 
+from contextlib import AbstractContextManager
+
 from torch import Tensor, nn
 
 from anyrnn._autograd import new_input_grads
@@ -8,6 +10,7 @@ from anyrnn._backends.segments import Costs, Segment
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
 from anyrnn._cell.generator import drawing_again, random_state
+from anyrnn._cell.stowed import from_bytes, to_bytes
 from anyrnn._layout import Grid, Layout, Ragged
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
 from anyrnn._reference import run_reference
@@ -26,13 +29,16 @@ class CompiledEngine:
         # A sequence whose rows are not contiguous is copied, and so may be a gradient of the outputs.
         copied = [leaf for leaf in operands.sequences if not self.free_tokens or not leaf[:1, :1].is_contiguous()]
         token_bytes += sum(leaf[:1, :1].nbytes for leaf in copied)
-        kept = [tensor for tensor in (*operands.state, self.begin([]).moment) if tensor is not None]
-        self.costs = Costs(token_bytes, step_bytes, sum(tensor.nbytes + TENSOR_BYTES for tensor in kept))
+        sizes = [leaf.nbytes for leaf in operands.state] + ([len(moment)] if (moment := self.begin([]).moment) else [])
+        self.costs = Costs(token_bytes, step_bytes, sum(size + TENSOR_BYTES for size in sizes))
         self._given: tuple[list[Tensor], Weights] | None = None
         self._last_tape: Tape | None = None
 
     def begin(self, state: list[Tensor]) -> Checkpoint:
-        return Checkpoint(state, random_state(self._device) if self._capture.program.step.noise else None)
+        return Checkpoint(state, to_bytes(random_state(self._device)) if self._capture.program.step.noise else None)
+
+    def _drawing_again(self, moment: bytes | None) -> AbstractContextManager[None]:
+        return drawing_again(self._device, None if moment is None else from_bytes(moment))
 
     def _place(self, given: Given, segment: Segment) -> tuple[Layout, Segment]:
         """The layout to run, and how to cut sequences for it. A runner that makes none of its own reads in place."""
@@ -56,7 +62,7 @@ class CompiledEngine:
             outputs += [given.layout.new_sequence(*slot) for slot in self._capture.output_slots]
         layout, cut = self._place(given, segment)
         with (
-            drawing_again(self._device, start.moment if outputs is None else None),
+            self._drawing_again(start.moment if outputs is None else None),
             cut.writing(dict(enumerate(outputs or []))) as pieces,
         ):
             return self.begin(
@@ -80,7 +86,7 @@ class CompiledEngine:
         weights, operands = self._operands(given, cut, start)
         if taped is None:
             tape.tensors = []
-            with drawing_again(self._device, start.moment):
+            with self._drawing_again(start.moment):
                 self._runner.forward(layout, weights, operands, [], tape)
         upstream = Upstream([None if grad is None else cut.take([grad])[0] for grad in flow.outputs], flow.state)
         with cut.writing(flow.inputs) as input_grads:
@@ -93,7 +99,7 @@ class CompiledEngine:
 
     def again(self, given: Given, start: Checkpoint) -> list[Tensor]:
         cell, signature = self._capture.revive(self._cell, given.weights), self._capture.signature
-        with signature.casting(), drawing_again(self._device, start.moment):
+        with signature.casting(), self._drawing_again(start.moment):
             stepped = run_reference(cell, signature.form, given.operands, given.layout)
         return stepped.outputs + stepped.state
 

@@ -1,7 +1,9 @@
-"""What the reference loop's tape takes, from a trial of one step."""
+"""What the reference loop's tape takes, from trials of one step."""
 
 import contextlib
 import math
+from collections import Counter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +11,9 @@ from torch import Tensor, nn
 from anyrnn._capture.allocations import watching_frees
 from anyrnn._capture.environment import isolated
 from anyrnn._cell.call import Form, graph_of
-from anyrnn._cell.probe import first_step, try_out
+from anyrnn._cell.probe import MISFITS, ROWS, first_step, try_out
 from anyrnn._cell.watch import Watch
+from anyrnn._layout import Grid, Layout
 
 # A node of autograd's graph, with the tensors' headers that it keeps.
 NODE_BYTES = 1200
@@ -22,14 +25,38 @@ WASTE = 2
 LARGEST_GAP = 32 << 20
 
 
-def tape_costs(cell: nn.Module, form: Form, inputs: list[Tensor], state: list[Tensor]) -> tuple[int, int]:
+class _Step(NamedTuple):
+    saved: Counter[int]  # how many blocks of each size
+    freed: Counter[int]
+    loop_bytes: int  # that the loop itself keeps
+    nodes: int
+
+
+def tape_costs(
+    cell: nn.Module, form: Form, inputs: list[Tensor], state: list[Tensor], layout: Layout
+) -> tuple[int, int]:
     """For each token and for each step.
 
     Freed temporaries count too: the graph's small nodes settle in their gaps, so that the next step's do not fit there.
+    A block is taken to grow with the rows only if a step on fewer rows lacks it.
     """
-    rows = len(state[0])
+    rows, padded = len(state[0]), isinstance(layout, Grid)
+    whole = thin = _measure(cell, form, inputs, state)
+    if rows > ROWS and not (isinstance(layout, Grid) and layout.full):
+        with contextlib.suppress(*MISFITS):
+            thin = _measure(cell, form, *([leaf[:ROWS] for leaf in leaves] for leaves in (inputs, state)))
+    kept_by_row, kept_by_step = _split(whole.saved, thin.saved)
+    gaps_by_row, gaps_by_step = _split(whole.freed, thin.freed)
+    if padded:
+        kept_by_step += whole.loop_bytes * layout.rows // rows
+    else:
+        kept_by_row += whole.loop_bytes
+    by_row, by_step = _with_gaps(kept_by_row, gaps_by_row), _with_gaps(kept_by_step, gaps_by_step)
+    return math.ceil(by_row / rows), by_step + whole.nodes * NODE_BYTES
 
-    def measure(replica: nn.Module) -> tuple[int, int]:
+
+def _measure(cell: nn.Module, form: Form, inputs: list[Tensor], state: list[Tensor]) -> _Step:
+    def measure(replica: nn.Module) -> _Step:
         saved: dict[int, Tensor] = {}
 
         def note(tensor: Tensor) -> Tensor:
@@ -43,24 +70,22 @@ def tape_costs(cell: nn.Module, form: Form, inputs: list[Tensor], state: list[Te
         for tensor in (*held, *replica.parameters()):
             with contextlib.suppress(RuntimeError):
                 saved.pop(tensor.untyped_storage().data_ptr(), None)
-        sizes = [(tensor.untyped_storage().nbytes(), rows in tensor.shape[:2]) for tensor in saved.values()]
-        kept_by_row, kept_by_step = _split(sizes, rows)
-        # Each input has a gradient for each step and then their stack; each output is kept, padded and stacked.
-        kept_by_row += sum(leaf.nbytes for leaf in 2 * inputs + 3 * stepped.outputs)
-        gaps_by_row, gaps_by_step = _split([(size, True) for size in freed if size <= LARGEST_GAP], rows)
         results = stepped.outputs + stepped.state
-        nodes = len(graph_of(results)) + LOOP_NODES * len(inputs + results)
-        by_row, by_step = _with_gaps(kept_by_row, gaps_by_row), _with_gaps(kept_by_step, gaps_by_step)
-        return math.ceil(by_row / rows), by_step + nodes * NODE_BYTES
+        return _Step(
+            Counter(tensor.untyped_storage().nbytes() for tensor in saved.values()),
+            Counter(size for size in freed if size <= LARGEST_GAP),
+            # Each input has a gradient for each step and then their stack; each output is kept, padded and stacked.
+            sum(leaf.nbytes for leaf in 2 * inputs + 3 * stepped.outputs),
+            len(graph_of(results)) + LOOP_NODES * len(inputs + results),
+        )
 
     with isolated(True):
         return try_out(cell, measure)
 
 
-def _split(sizes: list[tuple[int, bool]], rows: int) -> tuple[int, int]:
-    """The bytes that grow with the rows, and the rest. Each size comes with whether its shape allows the first."""
-    by_row = sum(size for size, may_grow in sizes if may_grow and size % rows == 0)
-    return by_row, sum(size for size, _ in sizes) - by_row
+def _split(whole: Counter[int], thin: Counter[int]) -> tuple[int, int]:
+    """The bytes that grow with the rows, and the rest."""
+    return sum((whole - thin).elements()), sum((whole & thin).elements())
 
 
 def _with_gaps(kept: int, freed: int) -> int:

@@ -24,8 +24,8 @@ class LoopEngine:
         self._cell, self._form = cell, form
         self._twin = Twin(cell, copy_weights=False)
         self.weights, self.structure = self._twin.sources, LEAF
-        first = ([_apart(leaf, True) for leaf in leaves] for leaves in first_tokens(operands, layout))
-        token_bytes, step_bytes = tape_costs(cell, form, *first)
+        inputs, state = ([_apart(leaf, True) for leaf in leaves] for leaves in first_tokens(operands, layout))
+        token_bytes, step_bytes = tape_costs(cell, form, inputs, state, layout)
         state_bytes = sum(leaf.nbytes + TENSOR_BYTES for leaf in operands.state)
         self.costs = Costs(token_bytes, step_bytes, state_bytes + self._twin.moment_bytes())
         self._digests = array.array("d")  # of each leaf's outputs
