@@ -114,6 +114,7 @@ class Tagged(torch.Tensor):
 TRANSFORMS = {
     "grad": lambda run, cell, x: [torch.func.grad(lambda x: run(x).square().sum())(x)],
     "jvp": lambda run, cell, x: torch.func.jvp(run, (x,), (torch.ones_like(x),)),
+    "jvp without grad": lambda run, cell, x: torch.no_grad()(torch.func.jvp)(run, (x,), (torch.ones_like(x),)),
     "vmap": lambda run, cell, x: [torch.func.vmap(run)(torch.stack([x, -x]))],
     "dual": dual,
     "autocast": under_autocast,

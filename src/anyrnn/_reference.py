@@ -20,9 +20,25 @@ def run_reference(
 
     Without grad, a grid's outputs may be given their `room`, which must be zero where no row takes a step.
     """
-    if isinstance(layout, Grid):
-        return _run_grid(cell, form, operands, layout, room)
-    return _run_ragged(cell, form, operands, layout)
+    if isinstance(layout, Ragged):
+        return _run_ragged(cell, form, operands, layout)
+    if layout.full and layout.starts is None and layout.detach is None and all(layout.shape):
+        return _run_plain(cell, form, operands, layout, room)
+    return _run_grid(cell, form, operands, layout, room)
+
+
+def _run_plain(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room: Sequence[Tensor]) -> Stepped:
+    """Every row takes every step, and meets no boundary."""
+    steps = list(enumerate(zip(*[leaf.unbind(0) for leaf in operands.inputs])))
+    (t, inputs), *later = reversed(steps) if grid.reverse else steps
+    step = stepper(cell, form)
+    first = first_step(cell, form, inputs, operands.state, step)
+    outputs, state = _Outputs(first, grid, room), first.state
+    outputs.put(t, None, first.outputs)
+    for t, inputs in later:
+        results, _, state = step(inputs, state)
+        outputs.put(t, None, results)
+    return Stepped(_tie(outputs.finish(), operands.initial), first.structure, _tie(own(state), operands.initial))
 
 
 def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged) -> Stepped:
@@ -42,7 +58,7 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
         if starts is not None:
             state = _select(starts[k], initial, state)
         arguments = [parts[k] for parts in inputs], state
-        stepped = step(*arguments) if k else first_step(cell, form, *arguments)
+        stepped = step(*arguments) if k else first_step(cell, form, *arguments, step)
         outputs.append(keeper.keep(stepped.outputs))
         state = stepped.state
     keeper.require_unchanged()
@@ -76,7 +92,7 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room:
             if rows is not None and borrowed:
                 state = own(state)
             arguments = (inputs[t], state) if rows is None else (_take(inputs[t], rows), _take(state, rows))
-            stepped = step(*arguments) if outputs else first_step(cell, form, *arguments)
+            stepped = step(*arguments) if outputs else first_step(cell, form, *arguments, step)
             outputs = outputs or _Outputs(stepped, grid, room)
             outputs.put(t, rows, stepped.outputs)
             state, borrowed = stepped.state if rows is None else _put(state, rows, stepped.state), rows is None
@@ -95,13 +111,14 @@ class _Outputs:
     def __init__(self, first: Stepped, grid: Grid, room: Sequence[Tensor]) -> None:
         self.structure = first.structure
         self._grid, self._keeper = grid, Keeper()
-        self._blanks = [leaf.new_zeros((grid.rows, *leaf.shape[1:])) for leaf in first.outputs]
+        self._blanks = [] if grid.full else [leaf.new_zeros((grid.rows, *leaf.shape[1:])) for leaf in first.outputs]
         self._steps: dict[int, list[Tensor]] = {}
         self._whole = None
         if not torch.is_grad_enabled():
             shape = (grid.rows, grid.steps) if grid.batch_first else (grid.steps, grid.rows)
             fresh = (self._time_first(leaf.new_zeros((*shape, *leaf.shape[1:]))) for leaf in first.outputs)
             self._whole = list(room or fresh)
+            self._places = list(zip(*[sequence.unbind(0) for sequence in self._whole]))
 
     def _time_first(self, sequence: Tensor) -> Tensor:
         return sequence.transpose(0, 1) if self._grid.batch_first else sequence
@@ -110,9 +127,9 @@ class _Outputs:
         padded = outputs if rows is None else _put(self._blanks, rows, outputs)
         if self._whole is None:
             self._steps[t] = self._keeper.keep(outputs) if rows is None else padded
-        else:
-            for sequence, output in zip(self._whole, padded):
-                sequence[t] = output
+        elif padded:
+            for place, output in zip(self._places[t], padded):
+                place.copy_(output)
 
     def finish(self) -> list[Tensor]:
         if self._whole is not None:

@@ -35,6 +35,9 @@ class Stepped(NamedTuple):
     state: list[Tensor]
 
 
+Step = Callable[[Sequence[Tensor], Sequence[Tensor]], Stepped]  # from the inputs and the state
+
+
 @dataclass(slots=True)
 class Operands:
     """The tensors of one scan, flat."""
@@ -70,7 +73,7 @@ def take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequ
     return Stepped(outputs, _tree.pair(stepped.structure, form.state), stepped.state)
 
 
-def stepper(cell: nn.Module, form: Form) -> Callable[[Sequence[Tensor], Sequence[Tensor]], Stepped]:
+def stepper(cell: nn.Module, form: Form) -> Step:
     """`take_step` for a loop. Most cells nest nothing but a tuple of state, and so need no walk over trees."""
     single, contiguous = form.state == _tree.LEAF, torch.contiguous_format
     flat = single or (form.state.kind is tuple and set(form.state.children) == {_tree.LEAF})

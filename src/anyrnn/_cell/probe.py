@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn import _tree
-from anyrnn._cell.call import Form, Operands, Stepped, invoke, is_pair, sketch, take_step
+from anyrnn._cell.call import Form, Operands, Step, Stepped, invoke, is_pair, sketch, take_step
 from anyrnn._cell.rehearsal import rehearsed
 from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
 from anyrnn._cell.sandbox import trial
@@ -67,10 +67,12 @@ def try_out(cell: nn.Module, use: Callable[[nn.Module], _Result]) -> _Result:
         return use(run.cell)
 
 
-def first_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
-    """A step whose failure is put in terms of scan's arguments."""
+def first_step(
+    cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor], step: Step | None = None
+) -> Stepped:
+    """A step whose failure is put in terms of scan's arguments. A loop passes its own `stepper`."""
     try:
-        stepped = take_step(cell, form, inputs, state)
+        stepped = step(inputs, state) if step else take_step(cell, form, inputs, state)
         if form.state == _tree.LEAF and len(state[0]) == 2 and stepped.state[0] not in set(stepped.outputs):
             _require_not_unpacked(cell, form, inputs, state)
         return stepped

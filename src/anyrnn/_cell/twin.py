@@ -75,7 +75,8 @@ class Twin:
         """Autocast is as it was when the twin was made, or else off."""
         with contextlib.ExitStack() as stack:
             for kind, dtype, enabled in self._autocasts:
-                stack.enter_context(torch.autocast(kind, dtype, enabled and as_then, cache_enabled=False))
+                if as_then or enabled:
+                    stack.enter_context(torch.autocast(kind, dtype, enabled and as_then, cache_enabled=False))
             yield
 
     def moment(self, module: nn.Module) -> Moment:

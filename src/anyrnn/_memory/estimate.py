@@ -20,7 +20,7 @@ NODE_BYTES = 1200
 # The loop's own nodes in a step, for each tensor of the inputs, the state and the outputs.
 LOOP_NODES = 4
 # Tensors that are kept lie between others that were freed, and the allocator cannot use all those gaps.
-WASTE = 2
+WASTE = 1.5
 # glibc gives a larger block back to the system when it is freed, so that it leaves no gap.
 LARGEST_GAP = 32 << 20
 
@@ -89,4 +89,4 @@ def _split(whole: Counter[int], thin: Counter[int]) -> tuple[int, int]:
 
 
 def _with_gaps(kept: int, freed: int) -> int:
-    return max(WASTE * kept, kept + freed)
+    return max(int(WASTE * kept), kept + freed)
