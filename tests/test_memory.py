@@ -372,14 +372,14 @@ def test_a_temporary_that_even_one_row_needs_in_full_stays_within_the_budget(cal
 def test_checkpoints_share_one_allocation(backend, shape):
     """A small tensor at each would pin a gap in the heap, as large as one of the cell's temporaries."""
 
-    def storages():
+    def owners():
         gc.collect()
-        return {item.untyped_storage().data_ptr() for item in gc.get_objects() if type(item) is torch.Tensor}
+        return sum(type(item) is torch.Tensor and item._base is None for item in gc.get_objects())
 
     def held(memory):
-        before = storages()
+        before = owners()
         y, _ = run(memory=memory)
-        return len(y.grad_fn.kept.stack), len(storages() - before)
+        return len(y.grad_fn.kept.stack), owners() - before
 
     run = functools.partial(anyrnn.scan, Elman(shape=shape), torch.randn(1500, 9, 3), backend=backend)
     least = least_for(run)
