@@ -92,7 +92,7 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room:
             if rows is not None and borrowed:
                 state = own(state)
             arguments = (inputs[t], state) if rows is None else (_take(inputs[t], rows), _take(state, rows))
-            stepped = step(*arguments) if outputs else first_step(cell, form, *arguments, step)
+            stepped = step(*arguments) if outputs else first_step(cell, form, arguments[0], arguments[1], step)
             outputs = outputs or _Outputs(stepped, grid, room)
             outputs.put(t, rows, stepped.outputs)
             state, borrowed = stepped.state if rows is None else _put(state, rows, stepped.state), rows is None
