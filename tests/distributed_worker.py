@@ -194,7 +194,7 @@ def run_lanes(model, rank, ranks):
 
 def refusal_of_a_sampler():
     try:
-        DistributedSampler(anyrnn.data.Lanes(sequences(), 2, CHUNK))
+        DistributedSampler(anyrnn.data.Lanes(sequences(), 2, CHUNK), shuffle=False)
     except ValueError as error:
         return str(error)
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_close, python, tensors
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, RandomSampler, Subset
 
 import anyrnn
 from anyrnn.data import Lanes
@@ -83,6 +83,64 @@ def test_resuming_is_an_index():
         rest = DataLoader(Subset(twin, range(3, len(twin))), batch_size=None)
         assert all(map(torch.equal, joined(rest), joined(list(lanes)[3:])))
     assert not torch.equal(Lanes(numbered(LENGTHS[:50]), 4, 10, shuffle=True, seed=5)[0].x, lanes[0].x)
+
+
+class Wrapper(Dataset):
+    def __init__(self, lanes, per_item=1):
+        self.lanes, self.per_item = lanes, per_item
+
+    def __len__(self):
+        return len(self.lanes) // self.per_item
+
+    def __getitem__(self, index):
+        return [self.lanes[index * self.per_item + at] for at in reversed(range(self.per_item))]
+
+
+def eleven_chunks():
+    return Lanes(numbered([33, 20, 9]), 2, 3)
+
+
+def test_a_sampler_that_shuffles_is_refused_before_any_chunk():
+    lanes = eleven_chunks()
+    for dataset in (lanes, Wrapper(lanes)):
+        with pytest.raises(ValueError, match="pass shuffle=True to Lanes itself"):
+            DataLoader(dataset, batch_size=None, shuffle=True, num_workers=2)
+        with pytest.raises(ValueError, match="RandomSampler"):
+            RandomSampler(dataset, replacement=True)
+        for ranks, shuffle in ((1, True), (2, False)):
+            with pytest.raises(ValueError, match="use_distributed_sampler=False"):
+                DistributedSampler(dataset, ranks, 0, shuffle)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_any_other_order_is_refused_when_it_shows(workers):
+    lanes = eleven_chunks()
+    rest = Subset(lanes, range(1, 11))
+    for dataset, options in (
+        (rest, {"shuffle": True}),
+        (rest, {"sampler": DistributedSampler(rest, 2, 0, shuffle=False)}),
+        (lanes, {"sampler": range(10, -1, -1)}),
+        (Subset(lanes, [0, 1, 2, 3, 6, 7]), {}),
+    ):
+        with pytest.raises(ValueError, match=r"asked for chunk \d+ after chunk"):
+            list(DataLoader(dataset, batch_size=None, num_workers=workers, **options))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_orders_that_carry_state_rightly_are_taken(workers):
+    lanes = eleven_chunks()
+    firsts = [int(lanes[at].x[0, 0]) for at in range(11)]
+    for dataset, sampler, expected in (
+        (lanes, range(4, 9), firsts[4:9]),
+        (lanes, DistributedSampler(lanes, 1, 0, shuffle=False), firsts),
+        (ConcatDataset([lanes, lanes]), None, firsts * 2),
+    ):
+        loader = DataLoader(dataset, None, sampler=sampler, num_workers=workers, persistent_workers=workers > 0)
+        next(iter(loader))  # as a sanity check does
+        for _ in range(2):
+            assert [int(chunk.x[0, 0]) for chunk in loader if lanes[7]] == expected
+    assert len(list(DataLoader(Wrapper(lanes, 2), None, num_workers=workers))) == 5
+    assert all(torch.equal(a.x, b.x) for a, b in zip(DataLoader(lanes, None), DataLoader(lanes, None)))
 
 
 class Pair(NamedTuple):

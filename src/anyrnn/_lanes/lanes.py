@@ -3,7 +3,6 @@
 import numbers
 import operator
 import pickle
-import sys
 from collections.abc import Iterable, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, NoReturn
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, distributed
-from torch.utils.data import Dataset, DistributedSampler, get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 
 from anyrnn import _tree
 from anyrnn._arguments import read_switch
@@ -20,6 +19,7 @@ from anyrnn._cell.samples import Slot
 from anyrnn._flags import to_array
 from anyrnn._lanes.arrange import Lane, arrange
 from anyrnn._lanes.epoch import Epoch
+from anyrnn._lanes.order import check_fetch, check_sampler
 from anyrnn._lanes.reading import length_of, read_steps
 from anyrnn._lanes.sending import for_worker
 from anyrnn._layout import Integers
@@ -44,7 +44,7 @@ class Lanes(Dataset[Chunk]):
     [[3, 4, 0], [1, 2, 0]] [[0, 0, 0], [0, 0, 0]]
 
     Every step appears once in an epoch. Under `torch.distributed`, each rank gets `batch_size` lanes of its own
-    and the same number of chunks.
+    and the same number of chunks. A DataLoader that shuffles or skips chunks is refused.
 
     Args:
         sequences: A list or dataset of tensors or arrays `[T, ...]`, or of tuples or dicts of them.
@@ -98,18 +98,14 @@ class Lanes(Dataset[Chunk]):
             self._epoch.set(epoch)
 
     def __len__(self) -> int:
-        # Lightning adds such a sampler unasked, and this is the only call that it makes to its dataset.
-        if sys._getframe(1).f_code is DistributedSampler.__init__.__code__ and self._find_place()[1] > 1:
-            raise ValueError(
-                "Lanes already gives each rank its own lanes, so a DistributedSampler would skip most of their chunks; "
-                "use none, and in Lightning pass Trainer(use_distributed_sampler=False)"
-            )
+        check_sampler()
         return self._lanes()[1]
 
     def __getitem__(self, index: int) -> Chunk:
         lanes, count = self._lanes()
         if not -count <= (index := operator.index(index)) < count:
             raise IndexError(f"there are {count} chunks, so there is no chunk {index}")
+        check_fetch(self, index % count, count)
         start = index % count * self._steps
         end = start + self._steps
         mask, starts = np.zeros((2, self._steps, self._rows), dtype=np.bool_)
