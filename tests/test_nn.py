@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anyrnn
 from anyrnn._backends.cpu.runner import CpuRunner
-from anyrnn._nn import costs
+from anyrnn._nn import costs, layers
 
 DESIGNS = [
     ("LSTM", {"num_layers": 3, "bidirectional": True}),
@@ -228,13 +228,35 @@ X = torch.zeros(9, 5, 3)
 def test_errors_are_torchs(kind, x, h, sweeps):
     (ours, theirs), hx = pair(kind), (h, h) if kind == "LSTM" and h is not None else h
     with pytest.raises((ValueError, RuntimeError)) as expected:
-        theirs(x, hx)
+        theirs(X if isinstance(x, PackedSequence) else x, hx)  # torch's LSTM checks only padded input
     with pytest.raises(expected.type) as found:
         ours(x, hx)
     assert str(found.value) == str(expected.value)
     with pytest.raises(expected.type):
         ours(x, hx, starts=torch.zeros(9, 5))
     assert not sweeps
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize("route", ["torch", "kernels", "packing", "pieces", "flags", "jagged"])
+def test_a_state_that_does_not_fit_is_refused(kind, route, monkeypatch):
+    monkeypatch.setattr(costs, "kernels_win", lambda *_: route == "kernels")
+    monkeypatch.setattr(layers, "prefers_packing", lambda *_: route in ("packing", "pieces"))
+    layer, good = getattr(anyrnn.nn, kind)(3, 7, 2), torch.zeros(2, 5, 7)
+    sorted_rows = [nn.utils.rnn.pack_padded_sequence(X, lengths) for lengths in ([9] * 5, [9, 9, 6, 3, 1])]
+    inputs, options = {
+        "packing": ([X], {"lengths": LENGTHS}),
+        "pieces": ([X], {"starts": torch.ones(9, 5)}),
+        "flags": ([packed(X, LENGTHS)], {"starts": torch.ones(9, 5)}),
+        "jagged": ([jagged(X, LENGTHS)], {}),
+    }.get(route, ([packed(X, LENGTHS), *sorted_rows], {}))
+    shapes = [(1, 5, 7), (3, 5, 7), (2, 1, 7), (2, 4, 7), (2, 6, 7), (2, 5, 1), (2, 5, 8), (5, 7), (2, 5, 7, 1)]
+    for x in inputs:
+        layer(x, (good, good) if kind == "LSTM" else good, **options)
+        for bad in [*map(torch.zeros, shapes), good.double(), good.bfloat16(), good.long(), good.to("meta")]:
+            for hx in [(bad, good), (good, bad), (bad, bad)] if kind == "LSTM" else [bad]:
+                with pytest.raises(RuntimeError, match=r"Expected hidden|hx .*must be"):
+                    layer(x, hx, **options)
 
 
 @pytest.mark.parametrize(

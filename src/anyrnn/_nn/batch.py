@@ -61,10 +61,15 @@ def read_batch(layer: nn.RNNBase, input: Any, hx: Any) -> Batch:
         checked = input.unsqueeze(0 if layer.batch_first else 1) if unbatched else input
         x = checked.transpose(0, 1) if layer.batch_first else checked
     layer.check_input(checked, sizes)
-    if hx is None:
-        return Batch(x, None, layer.batch_first, unbatched)
+    state = None if hx is None else read_state(layer, hx, checked, sizes, unbatched)
+    return Batch(x, state, layer.batch_first, unbatched)
 
-    paired = layer.mode == "LSTM"
+
+def read_state(
+    layer: nn.RNNBase, hx: Any, x: Tensor, sizes: Tensor | None, unbatched: bool = False
+) -> tuple[Tensor, ...]:
+    """`x` has a batch axis, or is the data of packed rows with these batch `sizes`."""
+    name, paired = type(layer).__name__, layer.mode == "LSTM"
     leaves = hx if paired and isinstance(hx, (tuple, list)) else [hx]
     if len(leaves) != 1 + paired or not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise TypeError(f"hx of {name} must be {'a pair of tensors, (h, c)' if paired else 'one tensor'}, but is not")
@@ -74,6 +79,20 @@ def read_batch(layer: nn.RNNBase, input: Any, hx: Any) -> Batch:
             f"but is {', '.join(map(describe, leaves))}"
         )
     state = tuple([leaf.unsqueeze(1) if unbatched else leaf for leaf in leaves])
-    hidden: Any = state if paired else state[0]
-    layer.check_forward_args(checked, hidden, sizes)
-    return Batch(x, state, layer.batch_first, unbatched)
+    expected = layer.get_expected_hidden_size(x, sizes)
+    if paired:
+        layer.check_hidden_size(state[0], expected, "Expected hidden[0] size {}, got {}")
+        layer.check_hidden_size(state[1], (*expected[:2], layer.hidden_size), "Expected hidden[1] size {}, got {}")
+    else:
+        layer.check_hidden_size(state[0], expected)
+    for leaf in leaves:
+        if leaf.device != x.device or (leaf.dtype != x.dtype and not _is_autocast(leaf)):
+            raise RuntimeError(
+                f"hx of {name} must be {x.dtype} on {x.device}, as the input is, but is {leaf.dtype} on {leaf.device}"
+            )
+    return state
+
+
+def _is_autocast(leaf: Tensor) -> bool:
+    kind = leaf.device.type
+    return leaf.is_floating_point() and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

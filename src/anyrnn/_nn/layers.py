@@ -1,7 +1,7 @@
 """The public `nn.LSTM`, `GRU` and `RNN`: torch's classes with another `forward`.
 
 A call that torch's layer would take goes to that layer's own `forward`, unless the kernels can serve it and are
-faster. Bad arguments take the same way, and so get torch's errors.
+faster. Bad arguments take the same way, and so get torch's errors. Only the state of a packed call is checked here.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ from anyrnn._cell.layers import STOCK_FORWARDS, has_hooks
 from anyrnn._errors import NotFusable
 from anyrnn._flags import read_grid
 from anyrnn._nn import costs
-from anyrnn._nn.batch import read_batch
+from anyrnn._nn.batch import read_batch, read_state
 from anyrnn._nn.directions import scan_directions
 from anyrnn._nn.packing import prefers_packing, run_packed
 from anyrnn._nn.pieces import run_pieces
@@ -39,6 +39,9 @@ class _Layer(nn.RNNBase):
         result: tuple[Any, Any] | None = None
         plain = lengths is None and mask is None and starts is None
         if plain and (isinstance(input, PackedSequence) or (type(input) in _DENSE and not input.is_nested)):
+            if hx is not None and isinstance(input, PackedSequence):
+                # Torch's LSTM reads outside a state that is too small, and all its layers ignore spare rows.
+                read_state(self, hx, input.data, input.batch_sizes)
             # In this order a short call pays least, and no tracer sees a branch on the sizes.
             untraced = not (is_compiling() or is_tracing())
             if untraced and (in_transform() or in_forward_mode()) and _defeats_torchs_op(self, input):
