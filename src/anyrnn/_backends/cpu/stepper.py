@@ -41,7 +41,8 @@ class Stepper:
         self._base.update({**layout, "panels": weights.panels.data_ptr()})
         for node in job.places:
             if isinstance(node, Node):
-                self._base.whole(node, weights.values[node], node.size, node.dtype)
+                # A copy: torch moves a weight to shared memory when it sends the cell to another process.
+                self._base.whole(node, weights.values[node].detach().clone(), node.size, node.dtype)
 
     def workers(self, rows: int) -> int:
         return 1 if rows < 2 * self._rows_per_worker else min(rows // self._rows_per_worker, threads.available())
