@@ -49,7 +49,7 @@ class Model(lightning.LightningModule):
         self.log("validation", losses.mean(), batch_size=len(losses), prog_bar=True)
 
     def on_validation_epoch_end(self):
-        # Not in on_validation_end: ModelCheckpoint may save before that, and would get the validation's state.
+        # Not in on_validation_end: ModelCheckpoint may save before that, and snapshot() raises inside scratch().
         self.validating.close()
 
     def on_save_checkpoint(self, checkpoint):

@@ -273,6 +273,24 @@ def test_scratch(rnn):
     assert same(contents(rnn), before)
 
 
+def test_scratch_never_takes_the_real_tables_place(rnn, tmp_path):
+    before, path = contents(rnn), tmp_path / "state"
+    rnn.save(path)
+    saved = path.read_bytes()
+    with rnn.scratch(), ThreadPoolExecutor(1) as pool:
+        rnn.step(X, keys=["a", "b"])
+        for call in (rnn.snapshot, lambda: rnn.save(path)):
+            with pytest.raises(RuntimeError, match=r"inside scratch\(\).*after the block"):
+                call()
+        copies = [copy.copy(rnn), copy.deepcopy(rnn), pickle.loads(pickle.dumps(rnn))]
+        assert all(same(contents(twin), before) for twin in copies)
+        assert same(pool.submit(contents, rnn).result(), before)
+        rnn.load(path)  # validation may go on from the real state
+        assert same(rnn.state(), copies[0].state())
+    assert path.read_bytes() == saved and list(tmp_path.iterdir()) == [path]
+    assert same(contents(rnn), before)
+
+
 def test_another_threads_calls_are_not_lost_in_scratch_nor_hidden_by_connected():
     rnn, twin = (anyrnn.Stateful(cell) for cell in [nn.GRUCell(3, 5)] * 2)
     with ThreadPoolExecutor(1) as pool:

@@ -27,7 +27,7 @@ class Calls:
     def chunk(self, cell: nn.Module, x: Any, keys: Any, **options: Any) -> Any:
         _require_plain_call()
         with self.store.lock:
-            table, connection = self.store.current()
+            table, connection = self.store.for_writing()
             subject = read_subject(cell, self.policy.backend in KERNELS_ONLY)
             inputs = read_sequences(subject, x, batch_first=self.policy.batch_first, **options)
             given = _read_keys(keys, inputs.layout.rows, "rows", table)
@@ -41,8 +41,8 @@ class Calls:
     def step(self, cell: nn.Module, x: Any, keys: Any, starts: Any, context: Any, update: bool) -> Any:
         _require_plain_call()
         with self.store.lock:
-            table, connection = self.store.current()
             update = read_switch(update, "update")
+            table, connection = self.store.for_writing() if update else self.store.current()
             subject = read_subject(cell, self.policy.backend in KERNELS_ONLY)
             events = read_events(x, context)
             flags = read_event_flags(starts, "starts", events.size)

@@ -3,9 +3,11 @@
 import copy
 import numbers
 import os
+import pickle
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Self
 
 import numpy as np
@@ -123,7 +125,7 @@ class Stateful(nn.Module):
     def set_state(self, keys: Any, state: Any) -> None:
         """Stores copies, and cuts these keys' history. `keys=None` means the keys of `state()`, or else `0..B-1`."""
         with self._calls.store.lock:
-            table, connection = self._calls.store.current()
+            table, connection = self._calls.store.for_writing()
             leaves, structure = _tree.flatten(state, "state")
             if not leaves or not leaves[0].dim():
                 raise ValueError("state must hold tensors with one row for each key, but holds none")
@@ -160,13 +162,13 @@ class Stateful(nn.Module):
     def detach(self, keys: Any = None) -> None:
         """Later calls' gradients stop here for these keys, by default all. Their values are kept."""
         with self._calls.store.lock:
-            self._table.detach(None if keys is None else self._stored(keys))
+            self._table_to_change().detach(None if keys is None else self._stored(keys))
 
     @eager
     def forget(self, keys: Any) -> None:
         """Drops the state of these keys. Unknown ones are ignored."""
         with self._calls.store.lock:
-            self._table.forget(self._stored(keys))
+            self._table_to_change().forget(self._stored(keys))
 
     @eager
     def forget_idle(self, seconds: float) -> None:
@@ -176,27 +178,31 @@ class Stateful(nn.Module):
         if not seconds >= 0:
             raise ValueError(f"seconds must be 0 or more, but is {seconds}")
         with self._calls.store.lock:
-            self._table.forget(np.flatnonzero(self._table.used_at <= time.time() - min(seconds, 1e18)))
+            table = self._table_to_change()
+            table.forget(np.flatnonzero(table.used_at <= time.time() - min(seconds, 1e18)))
 
     @eager
     def clear(self) -> None:
         """Drops all state. Keys may then be of another kind, and a call without keys of another size."""
         with self._calls.store.lock:
-            self._table.become(Table())
+            self._table_to_change().become(Table())
 
     def connected(self) -> AbstractContextManager[None]:
         """This thread's calls inside the block share one ordinary graph, which is let go of on exit."""
         return self._calls.store.connected()
 
     def scratch(self) -> AbstractContextManager[None]:
-        """Inside the block this thread has an empty table, as for validation. The real one is back on exit."""
+        """Inside the block this thread has an empty table, as for validation. The real one is back on exit.
+
+        `save` and `snapshot` raise inside it. Copies and pickles carry the real table.
+        """
         return self._calls.store.scratch()
 
     @eager
     def snapshot(self) -> Snapshot:
         """Keys, state and history as plain data for a checkpoint, which loads with `weights_only=True`."""
         with self._calls.store.lock:
-            return to_snapshot(self._table, identity(self.cell))
+            return to_snapshot(self._calls.store.for_saving("snapshot()"), identity(self.cell))
 
     def restore(self, data: Snapshot) -> None:
         """Replaces all state by a snapshot's."""
@@ -206,7 +212,8 @@ class Stateful(nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the snapshot to a safetensors file, which is replaced atomically. Calls wait until it is written."""
         with self._calls.store.lock:
-            write_file(os.fspath(path), to_snapshot(self._table, identity(self.cell), copy=False))
+            table = self._calls.store.for_saving("save()")
+            write_file(os.fspath(path), to_snapshot(table, identity(self.cell), copy=False))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces all state by a file's. If the file is damaged or another cell's, raises and changes nothing."""
@@ -217,14 +224,18 @@ class Stateful(nn.Module):
         try:
             table = from_snapshot(read(), identity(self.cell), self._calls.policy.history)
             with self._calls.store.lock:
-                adapt(table, read_subject(self.cell), self._table)
-                self._table.become(table)
+                current = self._table_to_change()
+                adapt(table, read_subject(self.cell), current)
+                current.become(table)
         except Unreadable as reason:
             raise ValueError(f"cannot load {name}, because {reason}") from reason.__cause__
 
     @property
     def _table(self) -> Table:
         return self._calls.store.current().table
+
+    def _table_to_change(self) -> Table:
+        return self._calls.store.for_writing().table
 
     def _stored(self, keys: Any) -> Integers:
         slots = self._table.find(read_keys(keys))
@@ -250,7 +261,10 @@ class Stateful(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """In the versioned form, so that a pickle opens in later releases too."""
-        return self._as_data(plain=True)
+        state = self._as_data(plain=True)
+        if get_spawning_popen() is not None:
+            state["_calls"] = _ByValue(state["_calls"])
+        return state
 
     def _as_data(self, plain: bool) -> dict[str, Any]:
         store, policy = self._calls.store, self._calls.policy
@@ -268,3 +282,13 @@ class Stateful(nn.Module):
         policy = Policy(**state["_calls"]["options"])
         table = from_snapshot(state["_calls"]["snapshot"], None, policy.history)
         nn.Module.__setstate__(self, {**state, "_calls": Calls(Store(table), policy)})
+
+
+class _ByValue:
+    """Torch sends a tensor to a spawned process as an open file, which a temporary one closes before the start."""
+
+    def __init__(self, data: object) -> None:
+        self._pickled = pickle.dumps(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch.utils.data import get_worker_info
+
 from anyrnn._state.connection import Connection
 from anyrnn._state.table import Table
 
@@ -31,6 +33,26 @@ class Store:
         if table.closed:
             return Scope(self.table.settled())
         return Scope(table.settled(), connection if connection and connection.open else None)
+
+    def for_writing(self) -> Scope:
+        """As `current`, for a change that must not be lost with a worker's copy of the table."""
+        scope = self.current()
+        if not scope.table.made_in_worker and get_worker_info() is not None:
+            raise RuntimeError(
+                "this Stateful is a DataLoader worker's copy, so what it stores would reach neither the main process "
+                "nor the other workers. Call it in the main process. For state that the worker alone needs, enter "
+                "scratch() or build the Stateful inside the worker; to only read, use step(update=False)."
+            )
+        return scope
+
+    def for_saving(self, method: str) -> Table:
+        """The real table. Inside `scratch`, either table could be meant, and the wrong one would ruin a checkpoint."""
+        if self.current().table is not self.table:
+            raise RuntimeError(
+                f"{method} was called inside scratch(), whose table is temporary and would take the real one's place "
+                f"in the checkpoint; call {method} after the block. keys() and state() read the temporary table."
+            )
+        return self.table
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
@@ -71,10 +93,12 @@ class Store:
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
-def _unlock_after_fork() -> None:
+def _after_fork() -> None:
     for store in _stores:
         store.lock = threading.RLock()
+        for table in store.tables:
+            table.version = object()  # ends a frozen step's shortcut, which does not ask `for_writing`
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_after_fork)
+    os.register_at_fork(after_in_child=_after_fork)

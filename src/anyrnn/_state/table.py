@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from anyrnn._capture.eager import eager
 from anyrnn._layout import Integers
@@ -21,6 +22,8 @@ class Table:
         self.connections: list[Connection] = []
         self.version = object()  # a new one whenever slots or their memory change
         self.closed = False  # it was a scratch table
+        # A spawned DataLoader worker unpickles its dataset before it counts as a worker.
+        self.made_in_worker = get_worker_info() is not None
         self._pending: Sequence[Change] = ()
         self.convertible = False  # the state was loaded, and may yet be brought to the cell's dtype and device
         self.index: Index | None = None
@@ -33,7 +36,7 @@ class Table:
         self._free, self._free_count = np.zeros(0, dtype=np.int64), 0
 
     def become(self, other: "Table") -> None:
-        contents = {**vars(other), "connections": self.connections}
+        contents = {**vars(other), "connections": self.connections, "made_in_worker": self.made_in_worker}
         for connection in self.connections:
             connection.unlink()
         vars(self).update(contents)
