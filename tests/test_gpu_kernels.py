@@ -185,6 +185,61 @@ def test_products_follow_torchs_tf32_setting(launched):
         assert all(word in kernel.text for kernel in loops(launched))
 
 
+@pytest.fixture
+def operands(monkeypatch):
+    """Those of each `tl.dot`, which the interpreter now cuts to TF32 as tensor cores do."""
+    from triton.runtime.interpreter import TensorHandle
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    seen, create_dot = [], builder.create_dot
+
+    def truncating(left, right, *rest):
+        seen.append((left.data, right.data))
+        cut = [TensorHandle((side.data.view("i4") & -(1 << 13)).view("f4"), side.dtype) for side in (left, right)]
+        return create_dot(*cut, *rest)
+
+    monkeypatch.setattr(builder, "create_dot", truncating)
+    return seen
+
+
+class Rotation(nn.Module):
+    def __init__(self, matrix):
+        super().__init__()
+        self.matrix = nn.Parameter(matrix)
+
+    def forward(self, x, h):
+        return h @ self.matrix + x
+
+
+def test_tf32_does_not_shrink_the_state(operands):
+    """Cut and not rounded, it loses 0.07% at each step, and so does its gradient."""
+    cell, state = Rotation(nn.init.orthogonal_(torch.empty(29, 29))), torch.randn(5, 29, requires_grad=True)
+    upstream = torch.randn(5, 29)
+    with tf32():
+        _, final = scan(cell, torch.zeros(60, 5, 29), state, backend="triton")
+        (grad,) = torch.autograd.grad(final, state, upstream)
+    assert operands or DEVICE.type == "cuda"
+    assert abs(final.norm() / state.norm() - 1) < 3e-3 > abs(grad.norm() / upstream.norm() - 1)
+
+
+def test_tf32_rounds_both_sides_to_nearest_and_keeps_nan(operands):
+    ulp, all_ones = 2.0**-10, torch.tensor([0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
+    numbers = torch.cat(
+        [torch.tensor([1 + 0.4 * ulp, 1 + 0.6 * ulp, -1 - 0.6 * ulp, 2 - 0.1 * ulp, math.inf]), all_ones]
+    )
+    expected = torch.tensor([1, 1 + ulp, -1 - ulp, 2, math.inf, math.nan, math.nan])
+
+    def product(left, right):
+        state, matrix = torch.zeros(len(left), 3), torch.zeros(3, 3)
+        state[:, 0], matrix[0] = left, right
+        with tf32(), torch.no_grad():
+            return scan(Rotation(matrix), torch.zeros(1, len(left), 3), state, backend="triton")[1]
+
+    of_weights = [product(torch.ones(1), number)[0, 0] for number in numbers]
+    for found in (product(numbers, 1)[:, 0], torch.stack(of_weights)):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def errors_beside_the_loop(cell, x, setting=contextlib.nullcontext, **options):
     """The kernels' errors against float64, and those of the reference loop in the same precision."""
 

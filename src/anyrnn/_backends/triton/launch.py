@@ -10,6 +10,7 @@ from anyrnn._backends.triton import graphs
 from anyrnn._backends.triton.frames import INDICES, NUMBERS, Kernel
 from anyrnn._backends.triton.ops import stored_as
 from anyrnn._backends.triton.plan import Plan, Segment, of_rows, of_tokens
+from anyrnn._backends.triton.products import is_tf32, to_tf32
 from anyrnn._backends.triton.source import Buffer
 from anyrnn._backends.triton.walk import Phase, Walk, dense
 from anyrnn._compiler.compound import failure
@@ -68,7 +69,8 @@ class Launch:
         if buffer.role == "shared":
             return dense(self._shared[node])
         if buffer.role in ("matrix", "turned"):
-            return dense(self._matrix(node) if buffer.role == "matrix" else self._matrix(node).t())
+            matrix = dense(self._matrix(node) if buffer.role == "matrix" else self._matrix(node).t())
+            return to_tf32(matrix) if is_tf32(node.dtype, self._plan.precision) else matrix
         zeroed = buffer.adds_up
         if buffer.role == "tokens" and walk.idle is not None and node in self._plan.summed:
             zeroed = True

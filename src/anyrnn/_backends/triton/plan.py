@@ -51,7 +51,7 @@ def of_rows(node: Node) -> Buffer:
 class Plan:
     def __init__(self, sweep: Sweep, precision: str) -> None:
         self.sweep = sweep = sweep.hoisting_only(("matmul", *REDUCTIONS, *RUNNING))
-        self.stepwise = is_stepwise(sweep)
+        self.stepwise, self.precision = is_stepwise(sweep), precision
         self.carry = {at: Buffer("carry", node, "source", at) for at, (node, _) in sweep.carry.items()}
         self._given = {node: of_tokens(node) for node in [*sweep.inputs, *(sweep.tape if sweep.backward else ())]}
         self._given.update({node: Buffer("constant", node, "row") for node in sweep.constants})

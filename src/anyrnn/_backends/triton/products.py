@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from anyrnn._backends.triton import ops
 from anyrnn._backends.triton.source import Buffer, Lines, Source
 from anyrnn._backends.triton.tiles import Place, both, load, power_of_two, tiles
@@ -14,6 +17,25 @@ MIN_DOT = 16
 MAX_SHARED, MAX_BYTES = 4, 32 << 10
 # Of the summed axis, over all products of a turn. Without tensor cores, both sides are held in registers.
 MAX_PLAIN_DEPTH = 32
+
+# `tl.dot` hands float32 to the tensor cores as it is, and they drop its last 13 bits. That shrinks every product, and
+# over many steps the state. So both sides are first rounded to nearest, with ties away from zero as in `cvt.rna`.
+# A NaN is left alone, because the carry could turn it into a zero.
+_HALF, _KEPT = 1 << 12, -1 << 13
+_TO_TF32 = (
+    f"tl.where({{0}} == {{0}}, "
+    f"(({{0}}.to(tl.int32, bitcast=True) + {_HALF}) & {_KEPT}).to(tl.float32, bitcast=True), {{0}})"
+)
+
+
+def is_tf32(dtype: torch.dtype, precision: str) -> bool:
+    return dtype is torch.float32 and precision == "tf32"
+
+
+def to_tf32(matrix: Tensor) -> Tensor:
+    """Weights are rounded once for a launch, and not by each program at each step."""
+    rounded = ((matrix.view(torch.int32) + _HALF) & _KEPT).view(torch.float32)
+    return torch.where(matrix.isnan(), matrix, rounded)
 
 
 class Product(NamedTuple):
@@ -35,6 +57,8 @@ def multiply(
         lines.add(*[f"{product.total} = {ops.full((tiling.rows, width), 0, dtype)}" for product in group])
         with tiles(source, lines, depth, turn, "None, :") as along:
             left = left_side(along, turn)
+            if is_tf32(dtype, tiling.precision):
+                left = source.let(lines, "rounded", _TO_TF32.format(left))
             down = source.let(lines, "i", f"{along.start} + tl.arange(0, {turn})[:, None]")
             for total, node, columns in group:
                 # Tensor cores read along the summed axis, and plain products across it.
