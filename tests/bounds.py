@@ -16,7 +16,7 @@ from test_random_cells import RandomCell
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import launch, plan, runner, stepper, stretch
+from anyrnn._backends.cpu import kernel, launch, plan, runner, schedule, stepper, stretch
 from anyrnn._backends.cpu.target import host
 from anyrnn._capture import registry
 from anyrnn._state.keys import Keys
@@ -87,6 +87,7 @@ def guard(fence, cases, apart):
     fence.apart = apart
     launch.MAX_TILE_ROWS, stepper.TILE_ROWS = (3, 3) if apart else (48, 36)
     launch.MIN_BLOCK_TOKENS, launch.MAX_BLOCK_TOKENS = (6, 6) if apart else (96, 192)
+    schedule.SPILL_TOKENS, kernel.SPILL_STEPS, runner.SPILL_STEPS = (5, 3, 3) if apart else (8192, 128, 128)
     launch.RELAY_WORK, launch.RELAY_BLOCKS = 0, 1
     for case in cases:
         for fence.side in ("before", "behind"):

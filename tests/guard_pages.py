@@ -211,7 +211,7 @@ def _move_launches(fence):
 def _set_inner_buffers_apart(fence):
     @_wraps(frame.Frame, "scratch")
     def _(original, self, part):
-        if not fence.apart or part in (*Region, "accumulators"):  # a worker reads the others' sums
+        if not fence.apart or part in (*Region, "accumulators", "totals"):  # a worker reads the others' sums
             return original(self, part)
         rows, tokens = self.job.number("tile_rows"), self.job.number("block_tokens")
         sums = [total.pitch for node, total in self.schedule.accumulators.items() if node.op == "outer"]

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream
+from anyrnn._backends.runner import Gradients, Runner, Sums, Tape, Upstream, new_row_sums
 from anyrnn._backends.tokens import Tokens, blocks_of
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
-from anyrnn._compiler.compound import contraction
+from anyrnn._compiler.compound import contraction, in_pieces
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.hoist import Hoisted
 from anyrnn._compiler.ir import Kind, Node
@@ -195,9 +195,8 @@ class _Run:
             return taped
         self._sequences.update({node: results[position] for position, node in parts.core.outputs.items()})
         terms = [node.args[0] for node in parts.summed.reads if node.op == "steps" and len(node.args) == 1]
-        for node in parts.behind.gives:
-            if node.kind is Kind.SUMMED or node in terms:
-                self.sums[node] = self._slot(node).zeros(*[self._layout.rows][: node in terms])
+        sums = Sums()
+        row_sums = {node: new_row_sums(self._slot(node), self._layout) for node in parts.behind.gives if node in terms}
         for block, own in zip(blocks, kept):
             values = self._evaluate.behind(self._read(parts.behind.reads, block, own), block.size)
             own.clear()
@@ -206,10 +205,11 @@ class _Run:
                     block.write(results[position], values[node])
             for node in parts.behind.gives:
                 if node.kind is Kind.SUMMED:
-                    self.sums[node] += values[node]
-                elif node in terms:
-                    self.sums[node].index_add_(0, block.columns, values[node])
+                    sums.add(node, values[node])
+            for node, total in row_sums.items():
+                total.index_add_(0, block.columns, values[node].to(total.dtype))
             taped += [values[node] for node in tape]
+        self.sums.update({node: total.to(node.dtype) for node, total in [*sums.items(), *row_sums.items()]})
         return taped
 
     def finish(self, results: dict[int, Tensor]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
@@ -239,5 +239,7 @@ class _Run:
             factors.append(
                 sequence.as_strided((*sequence.shape[:2], *shape), (*sequence.stride()[:2], *strides), offset)
             )
-        time, row = len(node.shape), len(node.shape) + 1
-        return contraction(node.args, [[time, row]] * 2, [row, *range(time)])(*factors)
+        axes = len(node.shape)
+        piece, time, row = range(axes, axes + 3)
+        product = contraction(node.args, [[piece, time, row]] * 2, [piece, row, *range(axes)])
+        return in_pieces(product, factors[0], factors[1], node.size / sum(factor.base.size for factor in node.args))

@@ -144,7 +144,7 @@ class StepwiseRunner:
             state_grads = [found.state.get(position) for position in range(len(state_grads))]
             for total, parts in zip(sums, (found.weights, found.initial, found.constants)):
                 total.add_all(parts)
-        return Gradients(sums[0], found.state, sums[1], sums[2])
+        return Gradients(dict(sums[0]), found.state, dict(sums[1]), dict(sums[2]))
 
 
 def _operands_of(segment: Segment, operands: Operands, state: list[Tensor]) -> Operands:

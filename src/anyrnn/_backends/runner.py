@@ -1,6 +1,7 @@
 """What a backend offers. All tensors here are outside autograd."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -8,8 +9,12 @@ import torch
 from torch import Tensor
 
 from anyrnn._cell.call import Operands
+from anyrnn._cell.samples import Slot
 from anyrnn._compiler.partition import Sweep
 from anyrnn._layout import Layout
+
+# Added one by one in float32, n equal terms are off by up to n * 1.5e-8. So no sum takes many more than these.
+SPILL_TERMS, SPILL_STEPS = 64, 128
 
 
 @dataclass(slots=True)
@@ -40,23 +45,64 @@ class Gradients:
     constants: dict[int, Tensor] = field(default_factory=dict)  # by position among the inputs, or the row sums
 
 
-class Sums(dict[Any, Tensor]):
-    """Gradients that add up over segments."""
+class Sums(Mapping[Any, Tensor]):
+    """Gradients that add up over blocks or segments, in at least float32.
+
+    Terms go to a partial sum, which is spilled into a total every so often, and keeps what that addition rounds off
+    (Kahan's method). So the error does not grow with their number, and a short sum needs no second tensor.
+    """
+
+    def __init__(self) -> None:
+        self._partials: dict[Any, Tensor] = {}
+        self._totals: dict[Any, Tensor] = {}
+        self._terms: Counter[Any] = Counter()
 
     def add(self, key: Any, grad: Tensor | None) -> None:
         if grad is None:
             return
-        total = self.get(key)
-        if total is None:
-            self[key] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
-        elif total.is_sparse:  # as from an embedding
-            self[key] = (total + grad).coalesce() if grad.is_sparse else grad + total
+        partial = self._partials.get(key)
+        if partial is None:
+            self._partials[key] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+        elif partial.is_sparse:  # as from an embedding
+            self._partials[key] = (partial + grad).coalesce() if grad.is_sparse else grad + partial
         else:
-            total += grad
+            partial += grad
+        self._terms[key] += 1
+        if self._terms[key] % SPILL_TERMS == 0:
+            self._spill(key)
 
     def add_all(self, grads: dict[int, Tensor]) -> None:
         for key, grad in grads.items():
             self.add(key, grad)
+
+    def _spill(self, key: Any) -> None:
+        partial, old = self._partials[key], self._totals.get(key)
+        if old is None or old.is_sparse or partial.is_sparse:
+            total = self[key]
+            self._totals[key], self._partials[key] = total, torch.zeros_like(total)
+            return
+        self._totals[key] = total = old + partial
+        partial += old.sub_(total)
+        partial.nan_to_num_(0, 0, 0)  # an infinite total has no rounding error
+
+    def __getitem__(self, key: Any) -> Tensor:
+        partial, total = self._partials[key], self._totals.get(key)
+        if total is None:
+            return partial
+        return (partial + total).coalesce() if partial.is_sparse else partial + total
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._partials)
+
+    def __len__(self) -> int:
+        return len(self._partials)
+
+
+def new_row_sums(slot: Slot, layout: Layout) -> Tensor:
+    """Zeros, for each row to add a term to at each of its steps. Long rows add in float64, where the device has it."""
+    is_long = layout.shape[0] > SPILL_STEPS and layout.counts().max(initial=0) > SPILL_STEPS
+    least = torch.float64 if is_long and slot.device.type != "mps" else torch.float32
+    return slot._replace(dtype=torch.promote_types(slot.dtype, least)).zeros(layout.rows)
 
 
 class Upstream(NamedTuple):

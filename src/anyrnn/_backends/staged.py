@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyrnn._backends.cpu.stretch import with_stretches
 from anyrnn._backends.packing import OPEN, Block, Boundary, Packing, pack
-from anyrnn._backends.runner import Gradients, Tape, Upstream
+from anyrnn._backends.runner import Gradients, Sums, Tape, Upstream, new_row_sums
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
 from anyrnn._compiler.evaluate import Evaluator, Values
@@ -201,8 +201,8 @@ class StagedRunner:
         stages = self._stages_of(sweep, layout)
         packing: Packing = tape.plan
         shared = stages.shared(weights, operands.constants, packing.order)
-        sums = {node: torch.zeros(node.shape, dtype=node.dtype, device=self._device) for node in sweep.sums}
-        row_sums = [Slot(node.shape, node.dtype, self._device).zeros(layout.rows) for node in sweep.row_sums]
+        sums = Sums()
+        row_sums = [new_row_sums(Slot(node.shape, node.dtype, self._device), layout) for node in sweep.row_sums]
         carry: dict[int, _Carry] = {}
         initial_grads: dict[int, Tensor] = {}
 
@@ -218,7 +218,7 @@ class StagedRunner:
         for position, (entering, _) in sweep.carry.items():
             slot, grad = Slot(entering.shape, entering.dtype, self._device), upstream.state[position]
             if operands.initial:
-                initial_grads[position] = slot.zeros(layout.rows)
+                initial_grads[position] = new_row_sums(slot, layout)
             grad = slot.zeros(layout.rows) if grad is None else _rows(packing.sorted(grad), entering)
             carry[position] = _Carry(cross(position, grad, packing.end))
         forward, tensors = self._stages_of(self._forward, layout), list(tape.tensors)
@@ -235,13 +235,16 @@ class StagedRunner:
                 for position, (_, leaving) in sweep.carry.items():
                     carry[position].active = cross(position, step[leaving], boundary)
             _scatter(sweep, values, input_grads, block)
-            for node, total in sums.items():
-                total += values[node]
+            for node in sweep.sums:
+                sums.add(node, values[node])
             for node, total in zip(sweep.row_sums, row_sums):
-                total.index_add_(0, block.tokens.columns, values[node])
-        finished = stages.finish({**shared, **sums})
+                total.index_add_(0, block.tokens.columns, values[node].to(total.dtype))
+        for node in sweep.sums:
+            shared[node] = sums[node].to(node.dtype) if sums else Slot(node.shape, node.dtype, self._device).zeros()
+        finished = stages.finish(shared)
         state_grads = {position: packing.restored(grad.first(layout.rows)) for position, grad in carry.items()}
-        initial_grads = {position: packing.restored(grad) for position, grad in initial_grads.items()}
+        initial_grads = {at: packing.restored(grad).to(state_grads[at].dtype) for at, grad in initial_grads.items()}
+        row_sums = [total.to(node.dtype) for node, total in zip(sweep.row_sums, row_sums)]
         weight_grads = {position: finished[node] for position, node in sweep.weight_grads.items()}
         return Gradients(weight_grads, state_grads, initial_grads, dict(enumerate(row_sums)))
 

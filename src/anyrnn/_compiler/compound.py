@@ -8,6 +8,11 @@ from torch import Tensor
 
 from anyrnn._compiler.ir import Kind, Node
 
+# A matrix library may add a product's terms one by one in float32, so a long product is cut into pieces of so many.
+PIECE_TERMS = 256
+# A wide one has longer pieces, so that their results take at most one part in so many of the factors' memory.
+FACTORS_PER_RESULT = 16
+
 
 def function(node: Node) -> Callable[[Tensor, Tensor], Tensor]:
     return _dot(node) if node.op == "dot" else functools.partial(_checked if node.op == "checked" else _indexed, node)
@@ -44,6 +49,28 @@ def _dot(node: Node) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda left, right: (left * right).sum(node.params - len(axes)).to(node.dtype)
     rows = [[len(axes)] if value.kind is Kind.ROW else [] for value in (*node.args, node)]
     return contraction(node.args, rows[:2], rows[2] + [axis for axis in axes if axis != node.params])
+
+
+def summed_outer(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`, with an error that does not grow with the number of rows."""
+    if len(left) <= PIECE_TERMS:
+        return torch.mm(left.t(), right)
+    (_, k), (_, n) = left.shape, right.shape
+    return in_pieces(lambda left, right: torch.bmm(left.mT, right), left, right, k * n / max(k + n, 1))
+
+
+def in_pieces(product: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor, growth: float) -> Tensor:
+    """A product that sums over the factors' first axis. Torch's `sum`, which joins the pieces, adds pairwise.
+
+    `product` takes `[pieces, terms, ...]` and gives `[pieces, ...]`. `growth` is the size of its result over that of
+    one term's factors.
+    """
+    length = max(PIECE_TERMS, int(FACTORS_PER_RESULT * growth))
+    if len(left) <= length:
+        return product(left[None], right[None])[0]
+    whole = len(left) // length * length
+    total = product(left[:whole].unflatten(0, (-1, length)), right[:whole].unflatten(0, (-1, length))).sum(0)
+    return total if whole == len(left) else total.add_(product(left[None, whole:], right[None, whole:])[0])
 
 
 def contraction(

@@ -17,6 +17,9 @@ from anyrnn._compiler.ops import POINTWISE, REDUCTIONS, RUNNING
 
 Values = dict[Node, Tensor]
 
+# An op of torch that sums over rows, as for an embedding's gradient, may add them one by one. It gets so many at once.
+PIECE_ROWS = 512
+
 
 class Evaluator:
     def __init__(self, nodes: Sequence[Node], device: torch.device, needed: Collection[Node] | None = None) -> None:
@@ -30,8 +33,10 @@ class Evaluator:
 
 
 class _Writer:
-    def __init__(self, nodes: Sequence[Node], device: torch.device, needed: Collection[Node] | None) -> None:
-        own, self._device = set(nodes), device
+    def __init__(
+        self, nodes: Sequence[Node], device: torch.device, needed: Collection[Node] | None, in_pieces: bool = True
+    ) -> None:
+        own, self._device, self._in_pieces = set(nodes), device, in_pieces
         self._needed = own if needed is None else own.intersection(needed)
         self._shortcuts = {node: found for node in nodes if needed is not None and (found := _shortcut(node, own))}
         used = set(self._needed)
@@ -97,7 +102,7 @@ class _Writer:
                 return product if m == 1 and n > 1 else f"{product}.view({shape})"
             case "outer":
                 (_, k, n), (left, right) = node.params, node.args
-                return f"torch.mm({_matrix(left, k)}.t(), {_matrix(right, n)}).view({shape})"
+                return f"{self._name(compound.summed_outer)}({_matrix(left, k)}, {_matrix(right, n)}).view({shape})"
             case "total":
                 return f"{listed}.sum(0)"
             case "dot" | "take" | "put" | "checked":
@@ -120,6 +125,14 @@ class _Writer:
         call, siblings = node.params, self._siblings[node.call]
         if node is not siblings[0]:
             return
+        row_size = sum(arg.size for arg in node.args if arg.kind is Kind.ROW)
+        summed_size = sum(sibling.size for sibling in siblings if sibling.kind is Kind.SUMMED)
+        if self._in_pieces and row_size and summed_size:
+            length = max(PIECE_ROWS, compound.FACTORS_PER_RESULT * summed_size // row_size)
+            run = _in_pieces(_Writer(siblings, self._device, None, in_pieces=False).function(), siblings, length)
+            results, args = (", ".join(map(_variable, nodes)) for nodes in (siblings, node.args))
+            self._lines.append(f"[{results}] = {self._name(run)}(rows, {args})")
+            return
 
         def spell(item: Any) -> str:
             if isinstance(item, Argument):
@@ -141,6 +154,26 @@ class _Writer:
             name, sizes = _variable(sibling), _sizes(sibling, sibling.shape)
             self._lines += [f"{name} = {result}", f"if {name}.shape != {sizes}: {name} = {name}.reshape({sizes})"]
         self._lines.append("del results")
+
+
+def _in_pieces(run: Callable[[Values, int], None], results: list[Node], length: int) -> Callable[..., list[Tensor]]:
+    """Makes one call to torch, with these results, on `length` rows at a time."""
+
+    def call(rows: int, *args: Tensor) -> list[Tensor]:
+        pieces = []
+        for first in range(0, max(rows, 1), length):
+            given = zip(results[0].args, args)
+            values = {node: arg[first : first + length] if node.kind is Kind.ROW else arg for node, arg in given}
+            run(values, min(length, rows - first))
+            pieces.append([values[node] for node in results])
+        if len(pieces) == 1:
+            return pieces[0]
+        return [
+            torch.cat(parts) if node.kind is Kind.ROW else torch.stack(parts).sum(0)
+            for node, parts in zip(results, zip(*pieces))
+        ]
+
+    return call
 
 
 def _quickest(function: Any) -> Any:

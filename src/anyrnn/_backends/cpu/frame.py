@@ -64,7 +64,8 @@ def scratch_layout(
     for part, size in sizes.items():
         layout[part] = end
         end += round_up(size, CACHE_LINE)
-    layout["scratch_bytes"] = end
+    # Only a call that is long enough to spill its sums adds room for their totals.
+    layout["scratch_bytes"] = layout["totals"] = end
     return layout
 
 

@@ -2,6 +2,9 @@
 
 Its job has three sorts of keys: a shared or summed `Node`, for that value's address; `(role, position)`, for a
 tensor of rows; and the plain names of the plan, the scratch layout and the launch.
+
+Backward adds its terms to partial sums in float32. In a long call it *spills* them into totals every so often, so
+that their error does not grow with the number of tokens. Where it does so depends on the plan alone.
 """
 
 import contextlib
@@ -11,11 +14,12 @@ from typing import Any
 from anyrnn._backends.cpu import flush, fringe, matmul
 from anyrnn._backends.cpu.code import I64, POINTER, VOID, Code, Value, new_module
 from anyrnn._backends.cpu.frame import PROGRESS, Frame, Job, JobLayout
-from anyrnn._backends.cpu.passes import add_into
+from anyrnn._backends.cpu.passes import add_into, spill
 from anyrnn._backends.cpu.plan import MAX_PHASES
-from anyrnn._backends.cpu.schedule import Schedule
+from anyrnn._backends.cpu.schedule import Region, Schedule
 from anyrnn._backends.cpu.stages import emit_stage
 from anyrnn._backends.cpu.walk import Walk
+from anyrnn._backends.runner import SPILL_STEPS
 from anyrnn._compiler.ir import Node
 from anyrnn._compiler.underflow import may_flush
 from anyrnn._layout import DETACH, START
@@ -48,6 +52,9 @@ def _prepare(frame: Frame) -> None:
     code, job, schedule = frame.code, frame.job, frame.schedule
     code.clear(frame.scratch("progress"), 8 * len(PROGRESS) * MAX_PHASES)
     code.clear(frame.scratch("accumulators"), schedule.accumulator_bytes)
+    if schedule.accumulators:
+        with code.when(job.number("spills").ne(0)):
+            code.clear(frame.scratch("totals"), schedule.accumulator_bytes)
     with code.when(job.number("packed").eq(0)):
         _pack(frame)
 
@@ -74,11 +81,12 @@ def _gather(frame: Frame) -> None:
         first, end = frame.share(total.height)
         with code.loop(end, first) as line:
             result = job.pointer(node) + line * (4 * total.width)
-            shares = job.pointer("scratch") + (job.number("accumulators") + total.offset + line * total.pitch)
             code.clear(result, 4 * total.width)
-            add_into(
-                result, shares, total.width, frame.schedule.lanes, job.number("workers"), job.number("scratch_bytes")
-            )
+            with code.loop(job.number("spills") + 1) as level:
+                part = level.eq(0).choose(job.number("accumulators"), job.number("totals"))
+                shares = job.pointer("scratch") + (part + total.offset + line * total.pitch)
+                workers = job.number("workers"), job.number("scratch_bytes")
+                add_into(result, shares, total.width, frame.schedule.lanes, *workers)
 
 
 class _Run:
@@ -95,13 +103,36 @@ class _Run:
             with code.when(walk.runs("before")):
                 self._move_tokens(list(self.sweep.inputs.items()), inward=True)
                 emit_stage(frame, "before", 0, walk.tokens)
+                self._spill("before")
             with code.when(walk.runs("loop")):
                 self._emit_loop()
+                self._spill("loop")
             with code.when(walk.runs("after")):
                 emit_stage(frame, "after", 0, walk.tokens)
+                self._spill("after")
                 outputs = [(node, ("results", position)) for position, node in self.sweep.outputs.items()]
                 with code.when(self.job.number("no_outputs").eq(0)):
                     self._move_tokens(outputs, inward=False)
+
+    def _spill(self, stage: str) -> None:
+        """The sums that this stage adds to: in a relay, the others belong to other workers."""
+        frame, code, job, schedule = self.frame, self.code, self.job, self.frame.schedule
+        if stage == "after" and schedule.accumulators:
+            with code.when(job.number("spills").ne(0) & self.walk.passes_tokens(schedule.spill_tokens)):
+                sums = frame.scratch("totals"), frame.scratch("accumulators")
+                spill(*sums, schedule.accumulator_bytes // 4, schedule.lanes)
+        by_row: dict[tuple[Region | str, int], Node] = {
+            (Region.ROW, buffer.offset): node
+            for node, buffer in schedule.row_sums.items()
+            if schedule.stage_of(node) == stage
+        }
+        if stage == "loop" and self.sweep.backward:
+            by_row.update({("initial", position): node for position, (node, _) in self.sweep.carry.items()})
+        for key, node in by_row.items():
+            totals = job.pointer(("totals", key))  # the launcher gives no address if all rows are short
+            with code.when(totals.convert("ptrtoint", I64).ne(0)), self.walk.rows_passing_steps(SPILL_STEPS) as row:
+                partial = job.row(key, row) if key[0] == "initial" else job.pointer(key) + row * node.nbytes
+                spill(totals + row * node.nbytes, partial, node.size, schedule.lanes)
 
     def _emit_loop(self) -> None:
         walk, code = self.walk, self.code

@@ -167,6 +167,10 @@ class Kernel:
         run = threads.Wary(self._run, len(RELAY)) if relay else self._run
         if relay:
             arguments.update({"relay": True, "workers": (workers := len(RELAY))})
+        scratch_bytes = self._scratch_bytes
+        if self._sums and max(plan.tokens // plan.workers, plan.longest) > schedule.spill_tokens:
+            scratch_bytes += schedule.accumulator_bytes
+            arguments.update({"spills": True, "scratch_bytes": scratch_bytes})
         for node, shape, place, transposed in self._sums:
             total = torch.empty(shape, dtype=torch.float32, device=memory.CPU)
             job[place], values[node] = total.data_ptr(), total.t() if transposed else total
@@ -178,7 +182,7 @@ class Kernel:
         alone = relay or panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
         panels_at, packed_at, scratch_at, report_at, phase_at, launch_at = self._launch_places
         job[report_at] = report.buffer_info()[0]
-        with memory.Scratch(panel_bytes + workers * self._scratch_bytes) as start:
+        with memory.Scratch(panel_bytes + workers * scratch_bytes) as start:
             job[panels_at], job[packed_at] = (laid_out.panels.data_ptr(), 1) if laid_out else (start, 0)
             job[scratch_at] = start + panel_bytes
             self._prepare(workers, address, alone)

@@ -232,6 +232,17 @@ def _neutral(reduction: Node) -> float:
     return torch.iinfo(reduction.dtype).max if reduction.op == "amin" else torch.iinfo(reduction.dtype).min
 
 
+def spill(total: Value, partial: Value, size: int, lanes: int) -> None:
+    """Adds `size` floats to `total`, and leaves in `partial` what that rounds off, as in Kahan's summation."""
+    register = vector(F32, _loop_lanes(size, lanes, 1))
+    with total.code.apart([total, partial]) as code, _vector_loop(code, size, register.count) as (position, _):
+        places = [start + position * 4 for start in code.parameters]
+        old, term = (place.load(register) for place in places)
+        new = old + term
+        places[0].store(new)
+        places[1].store((new - new).eq(0).choose(term - (new - old), 0))  # an infinite total has no rounding error
+
+
 def add_into(
     result: Value, source: Value, size: int, lanes: int, count: Value | int = 1, pitch: Value | int = 0
 ) -> None:

@@ -34,6 +34,7 @@ class Pieces(NamedTuple):
 class Plan:
     def __init__(self, lengths: Integers, counts: Integers, workers: int, tokens_per_worker: int) -> None:
         self.rows, self.tokens = len(counts), int(counts.sum())
+        self.longest = int(counts.max(initial=0))
         pieces = _whole_rows(counts, self.tokens, workers)
         self.workers, self.phases = len(pieces.run_bounds) - 1, 1
         token_bounds = _token_bounds(pieces)

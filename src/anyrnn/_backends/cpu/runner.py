@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyrnn._backends.cpu import memory
@@ -13,7 +14,7 @@ from anyrnn._backends.cpu.pointwise import SUPPORT
 from anyrnn._backends.cpu.schedule import Region, Schedule
 from anyrnn._backends.cpu.stepper import Stepper
 from anyrnn._backends.cpu.target import host
-from anyrnn._backends.runner import Gradients, Tape, Upstream
+from anyrnn._backends.runner import SPILL_STEPS, Gradients, Tape, Upstream
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.call import Operands
 from anyrnn._cell.samples import Slot
@@ -119,7 +120,13 @@ class CpuRunner:
             if leaf.requires_grad and position in sweep.carry:
                 initial_grads[position] = self._signature.state[position].zeros(layout.rows)
                 arguments.own(("initial", position), initial_grads[position], 1)
+        spilled = []
+        if tape.plan.longest > SPILL_STEPS:
+            partials = {(Region.ROW, len(sweep.constants) + at): partial for at, partial in row_sums.items()}
+            spilled = _add_totals(arguments, partials | {("initial", at): grad for at, grad in initial_grads.items()})
         weight_grads = kernel.launch(arguments, tape.plan, weights, tape.tensors[0])
+        for partial, total in spilled:
+            partial += total
         return Gradients(weight_grads, state_grads, initial_grads, row_sums)
 
     def _add_carry(
@@ -157,6 +164,14 @@ def _add_constants(arguments: Arguments, sweep: Sweep, layout: Layout, constants
     for position, (node, tensor) in enumerate(pairs):
         arguments.whole((Region.ROW, position), tensor, layout.rows * node.size, node.dtype)
     return dict(enumerate(sums))
+
+
+def _add_totals(arguments: Arguments, partials: Mapping[Any, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pairs each of the rows' sums with the total that the kernel spills it into."""
+    pairs = [(partial, torch.zeros_like(partial)) for partial in partials.values()]
+    for key, (_, total) in zip(partials, pairs):
+        arguments.whole(("totals", key), total, total.numel(), torch.float32)
+    return pairs
 
 
 def _require_kernels(sweep: Sweep, lanes: int) -> None:

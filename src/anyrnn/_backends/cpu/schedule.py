@@ -16,6 +16,8 @@ from anyrnn._compiler.views import Layout, dense_strides
 
 CACHE_LINE = 64
 MAX_FRINGE = 3
+# A worker spills its partial sums into its totals after so many tokens, which is some tens of blocks.
+SPILL_TOKENS = 1 << 13
 
 
 class Region(enum.StrEnum):
@@ -96,7 +98,7 @@ class Schedule:
         self._rows = [*sweep.constants, *placed]
         by_row = [Buffer(Region.ROW, at, node.nbytes, 0) for at, node in enumerate(self._rows + sweep.row_sums)]
         self.buffers.update(zip(self._rows, by_row))
-        self._row_sums = dict(zip(sweep.row_sums, by_row[len(self._rows) :]))
+        self.row_sums = dict(zip(sweep.row_sums, by_row[len(self._rows) :]))
         self.buffers.update({node: buffer for node, buffer in self.tape.items() if self.base(node) is node})
         stages = {"before": sweep.before, "loop": sweep.loop, "after": sweep.after}
         entering = [node for node, _ in sweep.carry.values()]
@@ -111,10 +113,16 @@ class Schedule:
         self._store_what_leaves_passes()
         self.panels = self._lay_out_panels()
         self.accumulators = self._lay_out_accumulators()
+        # A product of several vectors for each token adds to its sum once for each.
+        vectors = max((node.params[0] for node in self.accumulators if node.op == "outer"), default=1)
+        self.spill_tokens = max(SPILL_TOKENS // vectors, 1)
 
     def base(self, node: Node) -> Node:
         """The node whose buffer holds this one's elements."""
         return node if node in self._given else node.base
+
+    def stage_of(self, row_sum: Node) -> str:
+        return self._stage.get(self.base(row_sum), "after")
 
     def layout(self, node: Node) -> Layout:
         layout: Layout = Layout.dense(node.shape) if self.base(node) is node else node.params
@@ -188,8 +196,8 @@ class Schedule:
             elif node in self.tape:  # a slice is kept without the rest of its source
                 item, _ = join(node.shape, (node,))
                 item.stores.append(Store(node, self.tape[node], Layout.dense(node.shape)))
-        for node, buffer in self._row_sums.items():
-            if self._stage.get(self.base(node), "after") == stage:
+        for node, buffer in self.row_sums.items():
+            if self.stage_of(node) == stage:
                 join(node.shape, (node,))[0].stores.append(Store(node, buffer, Layout.dense(node.shape), True))
         return items
 

@@ -67,6 +67,7 @@ class Walk:
         tile_rows = (end_row - first_row + tiles - 1) // tiles.at_least(1)
         with code.loop(self._blocks_in_launch()), code.when(progress[0] < tiles):
             tiles_done, self._steps_done, tokens_done = (progress[field] for field in range(len(PROGRESS)))
+            self._tokens_done = tokens_done
             self._tile = first_row + (tiles - 1 - tiles_done if self._backward else tiles_done) * tile_rows
             self._tile_rows = (end_row - self._tile).at_most(tile_rows)
             self._counts = job.pointer("counts") + self._tile * 8
@@ -129,6 +130,18 @@ class Walk:
         """Gives each row's place in the tile and in the batch."""
         with self._code.loop(self._tile_rows) as place:
             yield place, self._rows[place]
+
+    def passes_tokens(self, period: int) -> Value:
+        """The block takes the worker's count of tokens to or past a multiple of `period`."""
+        return (self._tokens_done // period).ne((self._tokens_done + self.tokens) // period)
+
+    @contextmanager
+    def rows_passing_steps(self, period: int) -> Iterator[Value]:
+        """The rows of the block's last step, if it takes the tile's count of steps to or past a multiple."""
+        code = self._code
+        passes = (self._steps_done // period).ne((self._steps_done + self._steps) // period)
+        with code.when(passes), code.loop(self._frame.scratch("step_sizes")[self._steps - 1]) as place:
+            yield self._rows[place]
 
     def resumes(self, place: Value) -> Value:
         """The row has begun in the other phase."""

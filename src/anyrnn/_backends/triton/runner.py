@@ -14,6 +14,7 @@ from anyrnn._backends.triton.source import Buffer
 from anyrnn._backends.triton.walk import Walk, dense
 from anyrnn._capture.environment import matmul_precision
 from anyrnn._cell.call import Operands
+from anyrnn._compiler.compound import summed_outer
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Node
 from anyrnn._compiler.partition import Sweep
@@ -128,7 +129,7 @@ def _summed(node: Node, launch: Launch) -> Tensor:
     if node.op == "total":
         return factors[0].sum(0).view(node.shape)
     left, right = (factor.view(-1, width) for factor, width in zip(factors, node.params[1:]))
-    return torch.mm(left.t(), right).view(node.shape)
+    return summed_outer(left, right).view(node.shape)
 
 
 def _for_each_row(buffer: Buffer, launch: Launch, walk: Walk) -> Tensor:

@@ -31,7 +31,8 @@ class Buffer(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.adds_up else self.node.dtype
+        """A sum takes a term at every step, and in float32 would lose the later ones of a long row."""
+        return torch.float64 if self.adds_up else self.node.dtype
 
 
 class Tiling(NamedTuple):
