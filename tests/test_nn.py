@@ -266,6 +266,7 @@ def test_a_state_that_does_not_fit_is_refused(kind, route, monkeypatch):
         ({"mask": torch.ones(5, 9)}, ValueError, r"mask must have shape \[T, B\]"),
         ({"input": X[:, 0], "starts": torch.ones(9, 1)}, ValueError, r"starts must have shape \[9\]"),
         ({"input": packed(X, LENGTHS), "lengths": LENGTHS}, ValueError, "lengths must be None"),
+        ({"input": packed(X[..., :2], [9] * 5)}, RuntimeError, "input_size"),
         ({"input": jagged(X[..., :2], LENGTHS)}, RuntimeError, "input_size"),
         ({"input": jagged(X, LENGTHS), "hx": (H[:, :4], H)}, RuntimeError, r"Expected hidden\[0\] size"),
         ({"hx": H, "lengths": LENGTHS}, TypeError, "pair of tensors"),

@@ -1,7 +1,7 @@
 """The public `nn.LSTM`, `GRU` and `RNN`: torch's classes with another `forward`.
 
 A call that torch's layer would take goes to that layer's own `forward`, unless the kernels can serve it and are
-faster. Bad arguments take the same way, and so get torch's errors. Only the state of a packed call is checked here.
+faster. Bad arguments take the same way, and so get torch's errors. Only a packed call is checked here first.
 """
 
 from typing import Any
@@ -39,9 +39,8 @@ class _Layer(nn.RNNBase):
         result: tuple[Any, Any] | None = None
         plain = lengths is None and mask is None and starts is None
         if plain and (isinstance(input, PackedSequence) or (type(input) in _DENSE and not input.is_nested)):
-            if hx is not None and isinstance(input, PackedSequence):
-                # Torch's LSTM reads outside a state that is too small, and all its layers ignore spare rows.
-                read_state(self, hx, input.data, input.batch_sizes)
+            if isinstance(input, PackedSequence):
+                _check_packed(self, input, hx)
             # In this order a short call pays least, and no tracer sees a branch on the sizes.
             untraced = not (is_compiling() or is_tracing())
             if untraced and (in_transform() or in_forward_mode()) and _defeats_torchs_op(self, input):
@@ -105,6 +104,15 @@ class RNN(_Layer, nn.RNN):
 
 
 REPLACEMENTS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
+
+
+def _check_packed(layer: nn.RNNBase, input: PackedSequence, hx: Any) -> None:
+    """Torch's LSTM reads outside an input or a state that is too small, and all its layers ignore spare rows."""
+    # Only for its error: the dtype that it compares with may be that of weights which have since been swapped.
+    if not is_tracing() and input.data.shape[1:] != (layer.input_size,):
+        layer.check_input(input.data, input.batch_sizes)
+    if hx is not None:
+        read_state(layer, hx, input.data, input.batch_sizes)
 
 
 def _weights(layer: nn.RNNBase) -> list[Any]:
