@@ -83,7 +83,7 @@ def agree(run):
 
 def guard(fence, cases, apart):
     """Tiles and blocks are tiny when set apart, so that their last entries are used."""
-    registry._profiles.clear()
+    registry.traces.clear()
     fence.apart = apart
     launch.MAX_TILE_ROWS, stepper.TILE_ROWS = (3, 3) if apart else (48, 36)
     launch.MIN_BLOCK_TOKENS, launch.MAX_BLOCK_TOKENS = (6, 6) if apart else (96, 192)

@@ -11,7 +11,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from anyrnn import _lookup
 from anyrnn._backends.cpu import memory, plan, runner
+from anyrnn._capture import registry
 
 if not torch.cuda.is_available():  # read when triton is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -81,6 +83,15 @@ def _strict_kernels(monkeypatch):
     monkeypatch.setattr(runner, "WORK_PER_WORKER", 1)
     monkeypatch.setattr(plan, "MIN_WAKINGS_SAVED", 0)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The signature of each trace that the test makes, from an empty cache."""
+    made, capture = [], _lookup.capture
+    monkeypatch.setattr(_lookup, "capture", lambda *args: made.append(args[2]) or capture(*args))
+    monkeypatch.setattr(registry, "traces", registry.TraceCache())
+    return made
 
 
 @pytest.fixture(autouse=True)

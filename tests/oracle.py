@@ -139,6 +139,32 @@ def compare(cell, x, state=None, *, backend="fused", batch_first=False, toleranc
     return y, final
 
 
+def by_hand(cell, x, h, taken=None):
+    """The batched loop, for a cell that returns one tensor. Rows that have not `taken` a step keep their state."""
+    outputs = []
+    for t, x_t in enumerate(x):
+        new = cell(x_t, h)
+        h = new if taken is None else torch.where(taken[t, :, None], new, h)
+        outputs.append(new if taken is None else new * taken[t, :, None])
+    return torch.stack(outputs), h
+
+
+def assert_as_by_hand(cell, x, h, sources=None, taken=None, **options):
+    """On the very same cell, for what cannot be copied. Both runs draw the same numbers, and as many."""
+    sources = list(cell.parameters()) if sources is None else sources
+    results = []
+    for loop in (lambda: anyrnn.scan(cell, x, h, **options), lambda: by_hand(cell, x, h, taken)):
+        torch.manual_seed(7)
+        found = loop()
+        upstream = [torch.randn(leaf.shape) for leaf in found]
+        wanted = [leaf for leaf in found if leaf.requires_grad]
+        grads = torch.autograd.grad(wanted, sources, upstream, retain_graph=True, allow_unused=True) if wanted else ()
+        results.append([*found, *upstream, *grads])
+    for position, (ours, theirs) in enumerate(zip(*results, strict=True)):
+        assert (ours is None) == (theirs is None), position
+        assert_close(ours, theirs, f"tensor {position}")
+
+
 def cell_initial(cell, like):
     if hasattr(cell, "initial_state"):
         return each(widen, cell.initial_state(len(tensors(like)[0])))

@@ -65,14 +65,20 @@ def test_second_derivatives_through_a_closure_over_the_cell():
     same_as_reference(penalty, "fused", cell)
 
 
-@pytest.mark.parametrize("changed", [3.0, torch.full([5], 3.0)])
-def test_second_derivatives_refuse_a_changed_global(changed, monkeypatch):
+def test_second_derivatives_are_those_of_the_call_or_refused(monkeypatch):
     x = torch.randn(4, 2, 3, requires_grad=True)
     y, _ = anyrnn.scan(Elman(shape=lambda z: z * GAIN), x, backend="fused")
-    torch.autograd.grad(y.sum(), x, create_graph=True)
-    monkeypatch.setitem(globals(), "GAIN", changed)
+
+    def second():
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x, retain_graph=True)[0]
+
+    expected = second()
+    monkeypatch.setitem(globals(), "GAIN", torch.full([5], 3.0))
+    assert_close(second(), expected)
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
     with pytest.raises(RuntimeError, match="has changed since scan was called"):
-        torch.autograd.grad(y.sum(), x, create_graph=True)
+        second()
 
 
 def test_second_derivatives_with_a_learned_start_and_a_chain_of_calls():

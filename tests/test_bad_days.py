@@ -139,7 +139,7 @@ def test_a_cache_that_takes_no_more(trouble, monkeypatch):
         monkeypatch.setenv("ANYRNN_CACHE_DIR", folder)
         cache.write("earlier", b"code")
         monkeypatch.setattr(cache, "write", troubled)
-        monkeypatch.setattr(registry, "_profiles", {})
+        monkeypatch.setattr(registry, "traces", registry.TraceCache())
         monkeypatch.setattr(jit, "_loaded", {})
         compare(nn.RNNCell(3, 4), torch.randn(3, 2, 3))
         assert tried
@@ -213,13 +213,12 @@ def test_ctrl_c_at_any_moment_leaves_all_in_order(first_call, monkeypatch):
     monkeypatch.setattr(launch, "WORK_PER_LAUNCH", 1)
     monkeypatch.setattr(memory, "MAX_KEPT_BYTES", 1 << 20)
     monkeypatch.setattr(memory, "_kept", [])
-    monkeypatch.setattr(registry, "_profiles", {})
+    monkeypatch.setattr(registry, "traces", registry.TraceCache())
     cell, x, choose = Elman(3, 5), torch.randn(300, 2, 3), random.Random(0)
 
     def train(at):
         if first_call:
-            registry._profiles.clear()
-            registry.acquaintance(cell).profile = None
+            registry.traces.clear()
         with interrupted(at) as entered:
             torch.autograd.grad(anyrnn.scan(cell, x, backend="fused")[0].sum(), cell.parameters())
         return next(entered)
@@ -258,7 +257,12 @@ def test_calls_of_changing_sizes_keep_memory_level():
 
 
 def test_dead_cells_are_forgotten_with_their_machine_code(monkeypatch):
-    for name, value in {"_profiles": {}, "_acquaintances": {}, "MAX_CLASSES": 2, "MAX_PROFILES": 1}.items():
+    for name, value in {
+        "traces": registry.TraceCache(),
+        "_acquaintances": {},
+        "MAX_STEPS": 2,
+        "MAX_VARIANTS": 1,
+    }.items():
         monkeypatch.setattr(registry, name, value)
     turns, counts = soak.cells(random.Random(0)), []
     for _ in range(2):

@@ -12,7 +12,7 @@ from anyrnn._backends.cpu.launch import Kernel
 
 H = torch.zeros(2, 5)
 BAD = [
-    ({"cell": lambda x, h: h}, TypeError, "cell must be an nn.Module"),
+    ({"cell": "gru"}, TypeError, "cell must be a module or a function"),
     ({"cell": nn.LSTMCell}, TypeError, "the class LSTMCell"),
     ({"cell": nn.LSTM(3, 5, bidirectional=True)}, ValueError, "cell must run in one direction"),
     ({"x": np.zeros((4, 2, 3))}, TypeError, "x must be a tensor.*ndarray"),

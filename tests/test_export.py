@@ -184,7 +184,7 @@ REFUSED = {
     "row by row": (lambda: Elman(shape=lambda z: torch.stack(list(z))), "depends on the batch size"),
     "branch": (lambda: Elman(shape=lambda z: z if z.sum() > 0 else -z), "torch.export cannot trace"),
     "attribute": (lambda: writing(lambda cell: setattr(cell, "steps", cell.steps + 1)), "writes to cell.steps"),
-    "buffer": (lambda: writing(lambda cell: cell.total.add_(1)), "writes to its weights or buffers"),
+    "buffer": (lambda: writing(lambda cell: cell.total.add_(1)), "writes to total"),
     "python noise": (lambda: Elman(shape=lambda z: z * random.random()), "random numbers in Python"),
     "op": (lambda: Elman(shape=torch.special.bessel_j0), "cannot translate.*bessel_j0"),
     "dtype": (starting_with_integers, "turns state from torch.int64 into torch.float32"),

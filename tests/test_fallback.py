@@ -17,7 +17,6 @@ import anyrnn
 X = torch.linspace(-2, 2, 60).view(5, 4, 3).sin()
 LOG = []
 CALLS = 0
-GAIN = torch.linspace(1, 2, 5, requires_grad=True)
 
 
 class Centred(torch.autograd.Function):
@@ -106,7 +105,8 @@ REASONS = {
     "batch mean": (lambda m, z: z - z.mean(0), "mean at .* mixes the rows"),
     "batch sum": (lambda m, z: z + z.sum(0), "add at .* mixes the rows"),
     "batch max": (lambda m, z: z / z.abs().max(), "max at .* mixes the rows"),
-    "batch norm": (lambda m, z: m.norm(z), "batch_norm"),
+    "batch norm": (lambda m, z: m.norm(z), "writes to norm.num_batches_tracked"),
+    "batch statistics": (lambda m, z: F.batch_norm(z, None, None, training=True), "batch_norm"),
     "rows shifted": (lambda m, z: z.roll(1, 0), "roll at .* mixes the rows"),
     "rows compared": (lambda m, z: (z @ z.t()) @ z, "mm at .* mixes the rows"),
     "rows scrambled": (lambda m, z: z.t().reshape(z.shape), "mixes the rows"),
@@ -222,27 +222,6 @@ def test_a_hook_runs_at_every_step_while_it_is_there(register):
     compare(cell, X)
 
 
-def test_a_global_tensor_gets_its_gradient():
-    for shape in (lambda z: z * GAIN, lambda z: z * Clipped.apply(GAIN)):
-        cell = Elman(shape=shape)
-        with pytest.warns(UserWarning, match="outside the cell"):
-            y, _ = anyrnn.scan(cell, X)
-        assert_close(*(torch.autograd.grad(out.sum(), GAIN)[0] for out in (y, plain_loop(cell, X))))
-
-
-def test_a_closures_tensor_gets_its_gradient():
-    gain = torch.randn(5, requires_grad=True)
-
-    class Closing(Elman):
-        def forward(self, x, h):
-            return super().forward(x, h) * gain
-
-    for cell, backend in ((Elman(shape=lambda z: z * gain), "fused"), (Closing(), "reference")):
-        assert anyrnn.explain(cell, X).backend == backend
-        y, _ = anyrnn.scan(cell, X, backend=backend)
-        assert_close(*(torch.autograd.grad(out.sum(), gain)[0] for out in (y, plain_loop(cell, X))))
-
-
 @pytest.mark.parametrize("backend", ["fused", "reference"])
 def test_a_cell_that_works_in_place_harms_nothing(backend):
     class Accumulates(nn.Module):
@@ -263,8 +242,3 @@ def test_a_step_past_the_size_limit():
         return z
 
     assert "limit of 5000 operations" in anyrnn.explain(Elman(shape=long), X).reason
-
-
-def test_a_cell_that_reaches_too_much_python():
-    table = [float(number) for number in range(10_000)]
-    assert "too many to guard" in anyrnn.explain(Elman(shape=lambda z: z * table[2]), X).reason

@@ -1,6 +1,7 @@
 """Frozen cells, and the short ways that their steps take."""
 
 import copy
+import os
 import pickle
 
 import pytest
@@ -104,7 +105,7 @@ def test_it_is_a_copy_in_eval_mode_with_nothing_to_train():
         y, _ = anyrnn.scan(twin, x, backend="fused")
         assert torch.equal(y, expected)
         assert not y.requires_grad
-        assert not twin.state_dict()
+        assert not list(twin.parameters())
         assert_close(twin(x[0], twin.initial_state(2)), y[0])
         assert twin.hidden == 5
 
@@ -142,3 +143,75 @@ def test_a_train_method_that_returns_nothing():
             super().train(mode)
 
     assert anyrnn.Stateful(anyrnn.freeze(Terse())).step(torch.ones(2, 3)).shape == (2, 5)
+
+
+def model_of(cell):
+    return nn.Sequential(anyrnn.Stateful(anyrnn.freeze(cell)), nn.Linear(5, 1))
+
+
+@pytest.mark.parametrize("cell_type", [Elman, nn.GRUCell, nn.GRU])
+def test_its_weights_are_saved_and_loaded(cell_type, tmp_path):
+    cell, x = cell_type(3, 5), torch.randn(2, 3)
+    saved, loaded = model_of(cell), model_of(cell_type(3, 5))
+    assert list(saved[0].cell.state_dict()) == list(cell.state_dict())
+    for _ in range(4):
+        loaded[0].step(x)
+    torch.save(saved.state_dict(), tmp_path / "model.pt")
+    loaded.load_state_dict(torch.load(tmp_path / "model.pt"))
+    saved[0].set_state(None, loaded[0].state())
+    assert torch.equal(loaded[0].step(x), saved[0].step(x))
+    assert torch.equal(loaded(x.expand(3, 2, 3)), saved(x.expand(3, 2, 3)))
+
+
+def test_a_load_that_fails_changes_nothing():
+    frozen, x = anyrnn.freeze(nn.GRUCell(3, 5)), torch.randn(4, 2, 3)
+    before = anyrnn.scan(frozen, x)[0]
+    for weights, message in ((nn.GRUCell(4, 5).state_dict(), "size mismatch"), ({}, "Missing key.*weight_ih")):
+        with pytest.raises(RuntimeError, match=message):
+            frozen.load_state_dict(weights)
+    assert torch.equal(anyrnn.scan(frozen, x)[0], before)
+
+
+def test_a_state_dict_from_when_frozen_cells_were_left_out():
+    model = model_of(nn.GRUCell(3, 5))
+    old = nn.Sequential(nn.ModuleDict({"cell": nn.Module()}), nn.Linear(5, 1)).state_dict()
+    model.load_state_dict(old)
+    assert torch.equal(model[1].weight, old["1.weight"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda frozen: setattr(frozen, "hidden", 6),
+        lambda frozen: setattr(frozen, "shape", torch.sin),
+        lambda frozen: delattr(frozen, "hidden"),
+        lambda frozen: frozen.register_forward_hook(print),
+        lambda frozen: frozen.state_dict()["from_h.bias"].zero_(),
+    ],
+)
+def test_a_change_that_would_not_reach_it_raises(change):
+    with pytest.raises((AttributeError, RuntimeError), match=r"freeze it again|inference tensor"):
+        change(anyrnn.freeze(Elman()))
+
+
+LEAK = 1.0
+
+
+@pytest.mark.parametrize("where", ["global", "class", "environment", "file", "torch"])
+def test_what_it_reads_outside_itself_is_followed(where, monkeypatch, tmp_path):
+    (path := tmp_path / "leak").write_text("1")
+    monkeypatch.setenv("TEST_LEAK", "1")
+    monkeypatch.setattr(Elman, "leak", 1.0, raising=False)
+    shape, change = {
+        "global": (lambda z: z * LEAK, lambda: monkeypatch.setitem(globals(), "LEAK", 0.5)),
+        "class": (lambda z: z * Elman.leak, lambda: monkeypatch.setattr(Elman, "leak", 0.5)),
+        "environment": (lambda z: z * float(os.environ["TEST_LEAK"]), lambda: monkeypatch.setenv("TEST_LEAK", "2")),
+        "file": (lambda z: z * float(path.read_text()), lambda: path.write_text("2")),
+        "torch": (lambda z: torch.sin(z), lambda: monkeypatch.setattr(torch, "sin", torch.cos)),
+    }[where]
+    pair, x = warmed(Elman(shape=shape), torch.randn(2, 3)), torch.randn(3, 2, 3)
+    assert bool(pair[0]._calls.shortcut) == (where != "file")
+    anyrnn.scan(pair[0].cell, x)
+    change()
+    step_both(pair, x[0])
+    assert_close(*(anyrnn.scan(rnn.cell, x)[0] for rnn in pair))

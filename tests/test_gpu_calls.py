@@ -14,7 +14,7 @@ from test_nn import assert_alike, designs, pair, piece_by_piece, random_state, t
 from torch import nn
 
 import anyrnn
-from anyrnn import _dispatch, _flags
+from anyrnn import _flags, _lookup
 from anyrnn._backends.triton import ops
 from anyrnn._layout import DeviceGrid
 from anyrnn._nn import costs, layers
@@ -27,7 +27,7 @@ def as_on_a_gpu(monkeypatch):
     """Without one, CPU tensors are treated as if they were."""
     if DEVICE.type == "cpu":
         monkeypatch.setattr(_flags, "may_hold", lambda device: True)
-        monkeypatch.setattr(_dispatch, "is_for_gpu", lambda *_: True)
+        monkeypatch.setattr(_lookup, "is_for_gpu", lambda *_: True)
 
 
 def fresh(function=None):

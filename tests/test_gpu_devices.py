@@ -94,7 +94,8 @@ def test_capture_keeps_its_backward_on_the_calling_thread():
 
         @staticmethod
         def backward(ctx, grad):
-            assert not torch.autograd.is_multithreading_enabled()
+            in_engine = torch._C._current_graph_task_id() != -1
+            assert not (in_engine and torch.autograd.is_multithreading_enabled())
             return grad
 
     cell, x = Elman(shape=Here.apply).to(DEVICE), torch.randn(2, 2, 3, device=DEVICE)

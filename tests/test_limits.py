@@ -1,10 +1,9 @@
 """Each limit of docs/limits.md that no other test holds: just inside it, and just past it."""
 
-import numpy as np
 import pytest
 import torch
 from cells import Elman
-from oracle import compare
+from oracle import compare, python
 from torch import nn
 
 import anyrnn
@@ -14,16 +13,6 @@ from anyrnn._state import file as state_file
 X = torch.randn(3, 2, 3)
 
 
-def with_table(size):
-    table = np.ones(size, np.uint8)
-    return Elman(shape=lambda z: z * int(table[-1]))
-
-
-def with_values(count):
-    values = [[float(number)] for number in range(count)]
-    return Elman(shape=lambda z: z + values[1][0])
-
-
 def with_literal(size):
     return Elman(shape=lambda z: z * torch.tensor([0.5] * size)[-1])
 
@@ -31,8 +20,6 @@ def with_literal(size):
 @pytest.mark.parametrize(
     ("make", "inside", "past", "reason"),
     [
-        (with_table, 2**20, 2**20 + 1, "large array.*register that as a buffer"),
-        (with_values, 500, 5001, "more than 5000 Python values"),
         (with_literal, 4096, 4097, "large constant.*register it as a buffer"),
     ],
 )
@@ -91,3 +78,26 @@ def test_what_nests_too_deep_to_be_loaded_is_never_stored():
 def test_lanes_refuses_chunks_that_would_fill_memory(batch_size, chunk_length):
     with pytest.raises(ValueError, match="batch_size may be at most 1,048,576"):
         anyrnn.data.Lanes([torch.ones(3)], batch_size, chunk_length)
+
+
+@pytest.mark.parametrize("layer", ["nn.Embedding(250_000, 64)", "nn.Linear(64, 250_000)"])
+def test_the_first_call_takes_little_more_memory_than_the_loop(layer):
+    printed = python(f"""
+        import measure, oracle, torch, anyrnn
+        from torch import nn
+
+        def run(loop, layer):
+            gru = nn.GRUCell(64, 64)
+            if isinstance(layer, nn.Embedding):
+                cell, x = lambda x, h: gru(layer(x), h), torch.randint(9, (5, 4))
+            else:
+                cell, x = lambda x, h: gru(x, h) + layer(h)[:, :64], torch.randn(5, 4, 64)
+            loop(cell, x, torch.zeros(4, 64))[0].sum().backward()
+            layer.zero_grad()
+
+        run(anyrnn.scan, nn.Embedding(9, 64))
+        layer = {layer}
+        print(*(measure.peak_during(lambda: run(loop, layer)) for loop in (oracle.by_hand, anyrnn.scan)))
+    """)
+    by_hand, ours = map(int, printed.split())
+    assert ours < 2 * by_hand + 100e6

@@ -112,7 +112,7 @@ def test_gpu_kernels_keep_small_terms_beside_a_large_one():
 
 @pytest.fixture
 def _frequent_spills(monkeypatch):
-    monkeypatch.setattr(registry, "_profiles", {})
+    monkeypatch.setattr(registry, "traces", registry.TraceCache())
     monkeypatch.setattr(schedule, "SPILL_TOKENS", 7)
     monkeypatch.setattr(compound, "PIECE_TERMS", 3)
     monkeypatch.setattr(compound, "FACTORS_PER_RESULT", 0)

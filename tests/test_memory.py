@@ -12,7 +12,7 @@ import torch
 from cells import Elman, LayerNormLSTM, Nested, sequence
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import BACKENDS, assert_close, compare, python, random_flags, scan, tensors
+from oracle import BACKENDS, assert_close, by_hand, compare, python, random_flags, scan, tensors
 from test_stateful_meaning import Program, WithContext
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -225,19 +225,45 @@ class Tallying(Elman):
         return (h := super().forward(x, h)) * self.tally["steps"], h
 
 
-def hooked():
-    cell = Elman()
-    cell.register_forward_hook(lambda *args: args[2] * HIDDEN_GAIN)
-    return cell
+class Attending(Elman):
+    """To its own past, which it keeps in a list."""
+
+    def __init__(self):
+        super().__init__()
+        self.past = []
+
+    def forward(self, x, h):
+        self.past.append(super().forward(x, h))
+        return self.past[-1] + self.past[max(len(self.past) - 3, 0)]
+
+
+class Late(Elman):
+    """It first reads a trained global at a later step."""
+
+    steps = 0
+
+    def forward(self, x, h):
+        self.steps += 1
+        return super().forward(x, h) * (late_gain() if self.steps > 20 else 1)
+
+
+def late_gain():
+    return HIDDEN_GAIN
+
+
+@pytest.mark.parametrize("make", [Wandering, Tallying])
+def test_what_a_cell_changes_outside_its_attributes_is_set_back(make):
+    assert_same_as_unbounded(make, seed=lambda seed: (torch.manual_seed(seed), STEPS_TAKEN.clear()))
+    assert len(STEPS_TAKEN) == (25 if make is Wandering else 0)
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (Wandering, "gave another result"),
-        (Tallying, "gave another result"),
-        (Caching, "graph in its attribute weight"),
-        (hooked, "gradient would be lost"),
+        (lambda: Elman(shape=lambda z: z + torch.is_grad_enabled()), "gave another result"),
+        (Caching, "graph in weight from one step"),
+        (Attending, "graph in past from one step"),
+        (Late, "gradient would be lost"),
     ],
 )
 def test_what_cannot_be_recomputed_is_an_error_and_no_wrong_gradient(make, message):
@@ -247,17 +273,53 @@ def test_what_cannot_be_recomputed_is_an_error_and_no_wrong_gradient(make, messa
         y.sum().backward()
 
 
-def test_a_loss_that_is_stored_on_the_cell_gets_a_warning():
-    class Penalised(Elman):
-        def forward(self, x, h):
-            self.penalties.append(h.square().mean())
-            return super().forward(x, h)
+def test_a_cell_that_advances_an_iterator_is_refused():
+    steps = itertools.count()
+    cell = Elman(shape=lambda z: z.detach() if next(steps) % 9 == 8 else z)
+    with pytest.raises(ValueError, match="advances the iterator steps"):
+        anyrnn.scan(cell, torch.randn(30, 2, 3), memory=100_000)
+    assert next(steps) == 0
 
-    cell = Penalised()
-    cell.penalties = []
-    run = functools.partial(anyrnn.scan, cell, torch.randn(30, 2, 3), backend="reference")
-    with pytest.warns(UserWarning, match=r"stores in penalties\[\d+\] has no gradient"):
-        run(memory=3 * least_for(run))
+
+class Penalised(Elman):
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.total, self.terms, self.named, self.sizes = where, 0, [], {}, []
+
+    def forward(self, x, h):
+        h = super().forward(x, h)
+        penalty = h.square().mean()
+        self.sizes.append(penalty.detach())
+        if self.where == "total":
+            self.total = self.total + penalty
+        elif self.where == "terms":
+            self.terms.append(penalty)
+        else:
+            self.named["last"] = penalty
+        return h
+
+    def penalty(self):
+        return self.total + sum(self.terms) + sum(self.named.values())
+
+
+@pytest.mark.parametrize("call", ["scan", "fold"])
+@pytest.mark.parametrize("where", ["total", "terms", "named"])
+def test_a_loss_that_is_stored_on_the_cell_can_be_read_but_not_trained_on(where, call):
+    cell, x = Penalised(where), torch.randn(30, 2, 3)
+    twin = copy.deepcopy(cell)
+    if call == "scan":
+        h = anyrnn.scan(cell, x, memory=3 * least_for(functools.partial(anyrnn.scan, cell, x)))[1]
+    else:
+        h = anyrnn.fold(cell, ({"x": step, "keys": [0, 1]} for step in x)).state
+    expected = by_hand(twin, x, torch.zeros(2, 5))[1]
+    assert_close(
+        *(torch.autograd.grad(state.sum(), of.from_h.weight)[0] for state, of in ((h, cell), (expected, twin)))
+    )
+    assert_close(cell.penalty(), twin.penalty())
+    assert_close(torch.stack(cell.sizes), torch.stack(twin.sizes))
+    assert not any(size.requires_grad for size in cell.sizes)
+    with pytest.raises(RuntimeError, match=f"stores in .*{where}.* has no gradient"):
+        cell.penalty().backward()
 
 
 def test_one_level_runs_each_step_twice():

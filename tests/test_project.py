@@ -15,9 +15,9 @@ ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = """
-    _errors _tree _transfer _layout _flags _cell _reference _compiler _capture _backends _autograd _memory _subject
-    _frozen _packed _arguments _dispatch _scan _inspect _export _state _fold _lanes cells _nn data nn _demo
-    __main__ __init__
+    _torch _errors _tree _transfer _layout _flags _cell _reference _compiler _capture _backends _autograd _memory
+    _subject _frozen _packed _arguments _lookup _dispatch _scan _inspect _export _state _fold _lanes cells _nn data nn
+    _demo __main__ __init__
 """.split()  # noqa: SIM905
 
 
@@ -38,7 +38,7 @@ def test_imports_point_one_way():
             assert package != "anyrnn" or part not in LAYERS[layer + 1 :], f"{relative} imports {name}"
             assert package != "llvmlite" or relative.parts[:2] == ("_backends", "cpu"), f"{relative} imports {name}"
             assert package != "triton" or relative.parts[:2] == ("_backends", "triton"), f"{relative} imports {name}"
-            assert package != "torch" or "._" not in name or relative.parts[0] == "_capture", (
+            assert package != "torch" or "._" not in name or relative.parts[0] in ("_capture", "_torch.py"), (
                 f"{relative} imports {name}"
             )
 

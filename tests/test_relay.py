@@ -30,7 +30,7 @@ def workers(monkeypatch):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(registry, "_profiles", {})
+    monkeypatch.setattr(registry, "traces", registry.TraceCache())
     for name, value in {"RELAY_WORK": 0, "RELAY_BLOCKS": 0, "MIN_BLOCK_TOKENS": 3, "MAX_BLOCK_TOKENS": 3}.items():
         monkeypatch.setattr(launch, name, value)
 

@@ -22,7 +22,7 @@ from anyrnn._capture import registry
 @pytest.fixture
 def fresh(monkeypatch):
     """Nothing has been traced yet."""
-    monkeypatch.setattr(registry, "_profiles", {})
+    monkeypatch.setattr(registry, "traces", registry.TraceCache())
 
 
 def training_step(cell, x, **options):
@@ -91,8 +91,7 @@ def test_a_graph_keeps_its_kernels(fresh):
     cell, x = nn.GRUCell(3, 23), torch.randn(5, 2, 3)
     expected = training_step(cell, x)[1:]
     loss = anyrnn.scan(cell, x)[0].square().sum()
-    registry._profiles.clear()
-    registry.acquaintance(cell).profile = None
+    registry.traces.clear()
     gc.collect()
     assert all(map(torch.equal, torch.autograd.grad(loss, list(cell.parameters())), expected))
 
@@ -162,7 +161,7 @@ def compiles(monkeypatch, tmp_path):
     jit._library(host())
 
     def run(cell):
-        monkeypatch.setattr(registry, "_profiles", {})
+        monkeypatch.setattr(registry, "traces", registry.TraceCache())
         monkeypatch.setattr(jit, "_loaded", {})
         compiled.clear()
         compare(cell, torch.randn(3, 2, 3))

@@ -243,7 +243,9 @@ def test_second_derivatives_through_repeated_keys():
 def test_steps_chunks_and_interleaved_streams_equal_the_whole_sequence(frozen):
     cell, x = LayerNormLSTM(7, 19), torch.randn(12, 101, 7)
     whole, final = anyrnn.scan(cell, x)
-    stepped, chunked, alone, mixed = (anyrnn.Stateful(anyrnn.freeze(cell) if frozen else cell) for _ in range(4))
+    stepped, chunked, alone, mixed = (
+        anyrnn.Stateful(anyrnn.freeze(cell)) if frozen else anyrnn.Stateful(cell, backend="fused") for _ in range(4)
+    )
     assert torch.equal(torch.stack([stepped.step(events) for events in x]), whole)
     assert torch.equal(torch.cat([chunked(chunk) for chunk in x.split(5)]), whole)
     assert torch.equal(torch.stack([alone.step(events) for events in x[:, 3:4]]), whole[:, 3:4])

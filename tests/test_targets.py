@@ -46,7 +46,7 @@ def use_every_kind_of_code():
 def generate_for(chosen, monkeypatch):
     for module in (runner, stretch, keymap):
         monkeypatch.setattr(module, "host", lambda: chosen)
-    monkeypatch.setattr(registry, "_profiles", {})
+    monkeypatch.setattr(registry, "traces", registry.TraceCache())
     monkeypatch.setattr(keymap, "_routines", functools.cache(keymap._routines.__wrapped__))
 
 

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from anyrnn import _tree
-from anyrnn._capture.registry import Recognised
+from anyrnn._capture.seal import Seal
 from anyrnn._cell.call import Form, Operands, sketch
+from anyrnn._cell.watch import Record
 from anyrnn._errors import describe
 from anyrnn._flags import read_grid
 from anyrnn._layout import Grid, Layout
 from anyrnn._memory.budget import read_memory
 from anyrnn._packed import Packed, data_of, is_unpadded, map_members, members, read_members, read_packed_flags
-from anyrnn._subject import Subject, read_subject
+from anyrnn._subject import Cell, Subject, read_subject
 
 BACKENDS = ("auto", "fused", "reference", "triton")
 KERNELS_ONLY = ("fused", "triton")
@@ -25,17 +26,20 @@ KERNELS_ONLY = ("fused", "triton")
 class Call:
     owner: nn.Module
     cell: nn.Module
-    recognised: Recognised
+    seal: Seal | None
     form: Form
     operands: Operands
     layout: Layout
     memory: int | None = None
     memory_shares: int = 1  # so many runs divide that budget
     packed: Packed | None = None  # where `x` came without padding
+    keyed: bool = False  # its rows are whichever keys came, so that neither their number nor their order means anything
+    record: Record | None = None  # of its step, if that has been watched already
+    skips_initial: bool = False  # the cell has an `initial_state`, which this call has not needed
 
     @staticmethod
     def of(subject: Subject, form: Form, operands: Operands, layout: Layout, *memory: Any) -> "Call":
-        return Call(subject.owner, subject.cell, subject.recognised, form, operands, layout, *memory)
+        return Call(subject.owner, subject.cell, subject.seal, form, operands, layout, *memory)
 
 
 class Inputs(NamedTuple):
@@ -64,9 +68,10 @@ class Events(NamedTuple):
 
 
 def read_call(
-    cell: nn.Module, x: Any, state: Any = None, *, memory: Any = None, backend: str = "auto", **options: Any
+    cell: Cell, x: Any, state: Any = None, *, memory: Any = None, backend: str = "auto", **options: Any
 ) -> Call:
-    return read_call_of(read_subject(cell, insist=read_backend(backend) in KERNELS_ONLY), x, state, memory, **options)
+    read_backend(backend)
+    return read_call_of(read_subject(cell), x, state, memory, **options)
 
 
 def read_call_of(subject: Subject, x: Any, state: Any, memory: Any = None, **options: Any) -> Call:
@@ -77,23 +82,25 @@ def read_call_of(subject: Subject, x: Any, state: Any, memory: Any = None, **opt
     rows, device = inputs.layout.rows, inputs.leaves[0].device
     restarts = inputs.layout.has_starts
     initial: list[Tensor] = []
+    record, skips_initial = None, False
     if state is not None:
         leaves, structure = read_rows(state, "state", rows, device)
-        if subject.has_initial_state and (restarts or torch.is_grad_enabled()):
-            initial = _match_initial(subject.initial_state(rows), state, leaves, structure, used=restarts)
+        if restarts and subject.has_initial_state:
+            initial = _match_initial(subject.initial_state(rows), state, leaves, structure)
+        else:
+            skips_initial = subject.has_initial_state
     elif subject.has_initial_state:
         leaves, structure = read_rows(subject.initial_state(rows), f"initial_state({rows})", rows, device)
         initial = leaves if restarts else []
     else:
-        structure, slots = subject.zero_state(inputs.x, inputs.context, inputs.leaves)
-        zeros = {slot: slot.zeros(rows) for slot in set(slots)}  # nothing writes to them
-        leaves = [*map(zeros.__getitem__, slots)]
+        found = subject.zero_state(inputs.x, inputs.context, inputs.leaves, inputs.layout)
+        leaves, structure, record = found.zeros(rows), found.structure, found.record
     if not leaves:
         raise ValueError("state, or the cell's initial_state, must hold at least one tensor, but holds none")
     form = Form(inputs.x, inputs.context, structure)
     operands = Operands(inputs.leaves, leaves, initial, inputs.constants)
     call = Call.of(subject, form, operands, inputs.layout, read_memory(memory))
-    call.packed = packed
+    call.packed, call.record, call.skips_initial = packed, record, skips_initial
     return call
 
 
@@ -229,18 +236,16 @@ def _require_dense(leaf: Tensor, structure: _tree.Structure, name: str, position
         raise TypeError(f"{_tree.paths(structure, name)[position]} must be a dense tensor, but is {kind}")
 
 
-def _match_initial(
-    initial: Any, state: Any, leaves: list[Tensor], structure: _tree.Structure, used: bool
-) -> list[Tensor]:
+def _match_initial(initial: Any, state: Any, leaves: list[Tensor], structure: _tree.Structure) -> list[Tensor]:
     matched = _tree.flatten_like(structure, initial)
-    if matched is not None and all(
-        (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device) for new, old in zip(matched, leaves)
-    ):
-        # A learned initial state stays in the graph even when unused, or DDP would wait for its gradient.
-        return matched if used or any(leaf.requires_grad for leaf in matched) else []
-    if used and (matched is None or not torch.is_autocast_enabled(leaves[0].device.type)):
+    if matched is None or not all(map(_stands_for, matched, leaves)):
         raise ValueError(
             f"state must be nested, shaped, typed and placed like the cell's initial_state, {sketch(initial)}, "
             f"but is {sketch(state)}"
         )
-    return matched if used and matched else []
+    return matched
+
+
+def _stands_for(new: Tensor, old: Tensor) -> bool:
+    placed = (new.shape, new.device) == (old.shape, old.device)
+    return placed and (new.dtype is old.dtype or torch.is_autocast_enabled(old.device.type))

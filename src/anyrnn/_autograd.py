@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from anyrnn._backends.runner import Gradients, Runner, Tape, Upstream, with_flags
 from anyrnn._capture.capture import Capture
 from anyrnn._capture.environment import find_obstacle
 from anyrnn._cell.call import Operands, Stepped, gradients
 from anyrnn._cell.generator import drawing_again, random_state
+from anyrnn._cell.observe import AsCalled
 from anyrnn._compiler.partition import Sweep
 from anyrnn._layout import Layout
 from anyrnn._reference import run_reference
@@ -18,7 +19,7 @@ from anyrnn._reference import run_reference
 
 @dataclass(slots=True)
 class _Call:
-    cell: nn.Module
+    called: AsCalled | None  # where there will be a backward
     capture: Capture
     runner: Runner  # held for backward, along with its machine code
     layout: Layout
@@ -41,12 +42,12 @@ class _Call:
 
 
 def run_compiled(
-    cell: nn.Module, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, layout: Layout
+    called: AsCalled | None, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands, layout: Layout
 ) -> Stepped:
+    """`weights` are those that the capture reads."""
     replays = capture.program.step.noise and capture.signature.differentiable
-    call = _Call(cell, capture, runner, layout, random_state(operands.state[0].device) if replays else None)
-    tensors = [weights[position] for position in capture.weights_read]
-    tensors += operands.sequences + operands.constants + operands.state + operands.initial
+    call = _Call(called, capture, runner, layout, random_state(operands.state[0].device) if replays else None)
+    tensors = weights + operands.sequences + operands.constants + operands.state + operands.initial
     if capture.signature.differentiable:
         results = list(_apply(call, *tensors))
         outputs, final = results[: len(capture.output_slots)], results[len(capture.output_slots) :]
@@ -92,6 +93,7 @@ class _Scan(torch.autograd.Function):
         input_grads = new_input_grads(capture, sweep, call.layout)
         upstream_grads = Upstream(grads[:count], with_flags(grads[count:], sweep))
         found = call.runner.backward(sweep, call.layout, tape, by_position, operands, upstream_grads, input_grads)
+        found.state = without_unread(found.state, capture, call.layout)
         return None, *_in_order(found, input_grads, capture.weights_read, operands, tensors, needed)
 
 
@@ -102,6 +104,14 @@ _apply: Any = super(torch.autograd.Function, _Scan).apply
 def new_input_grads(capture: Capture, sweep: Sweep, layout: Layout) -> dict[int, Tensor]:
     slots = capture.signature.inputs[: len(capture.signature.inputs) - capture.signature.constants]
     return {position: layout.new_sequence(*slot) for position, slot in enumerate(slots) if position in sweep.outputs}
+
+
+def without_unread(state_grads: dict[int, Tensor], capture: Capture, layout: Layout) -> dict[int, Tensor]:
+    """A leaf that the step never reads has a gradient only in rows that take no step."""
+    read = capture.program.step.state_grads
+    if None not in read or not layout.shape[0] or not (getattr(layout, "full", False) or layout.counts().all()):
+        return state_grads
+    return {position: grad for position, grad in state_grads.items() if position < len(read) and read[position]}
 
 
 def _in_order(
@@ -131,16 +141,22 @@ def _in_order(
     return grads
 
 
+def run_again(called: AsCalled, capture: Capture, weights: list[Tensor], operands: Operands, layout: Layout) -> Stepped:
+    """In the reference loop, for an ordinary graph."""
+    form = capture.signature.form
+    with capture.signature.casting(), called.cell(form, operands, layout, capture.tensors_read, weights) as cell:
+        return run_reference(cell, form, operands, layout)
+
+
 def _through_reference(
     call: _Call, tensors: list[Tensor], needed: tuple[bool, ...], upstream: list[Tensor | None]
 ) -> list[Tensor | None]:
     create_graph = torch.is_grad_enabled()
-    signature = call.capture.signature
-    device = signature.inputs[0].device
+    device = call.capture.signature.inputs[0].device
     with torch.enable_grad(), torch.autocast(device.type, enabled=False), drawing_again(device, call.moment):
         # A view for each, or a tensor that is given twice, or that another is computed from, would count twice.
         sources = [tensor.view_as(tensor) if need else tensor.detach() for tensor, need in zip(tensors, needed)]
         weights, operands = call.split(sources)
-        with signature.casting():
-            stepped = run_reference(call.capture.revive(call.cell, weights), signature.form, operands, call.layout)
+        assert call.called is not None
+        stepped = run_again(call.called, call.capture, weights, operands, call.layout)
         return gradients(stepped.outputs + stepped.state, upstream, sources, create_graph)

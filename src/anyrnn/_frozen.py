@@ -3,20 +3,24 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from anyrnn._capture.environment import isolated
+from anyrnn._capture.seal import Seal
+from anyrnn._cell.function import FunctionCell, name_of
 from anyrnn._cell.replica import replicate
-from anyrnn._cell.watch import Watch
-from anyrnn._subject import Sealed, read_cell, read_subject
+from anyrnn._subject import Cell, Sealed, read_cell, read_subject
+
+_REFUSAL = "a frozen cell cannot {}, because its weights are laid out once; change the original and freeze it again"
 
 
-def freeze(cell: nn.Module) -> nn.Module:
-    """Returns a copy of the cell for inference: its weights are laid out once, and calls do not check it again.
+def freeze(cell: Cell) -> nn.Module:
+    """Returns a copy of the cell for inference: its weights are laid out once, and calls do not watch it again.
 
     >>> import torch, anyrnn
     >>> rnn = anyrnn.Stateful(anyrnn.freeze(torch.nn.LSTMCell(4, 16)))
@@ -24,36 +28,45 @@ def freeze(cell: nn.Module) -> nn.Module:
     >>> y.shape, y.requires_grad
     (torch.Size([1, 16]), False)
 
-    The copy is in eval mode for good, and shows no parameters. After more training, freeze the cell again.
+    The copy is in eval mode for good, and shows no parameters. Its weights are in `state_dict()` under the cell's own
+    names. After more training, load the cell's `state_dict()` into it, or freeze the cell again.
     """
-    cell = read_cell(cell)
-    return Frozen(cell.inner if isinstance(cell, Frozen) else cell)
+    module = read_cell(cell)
+    return Frozen(module.inner if isinstance(module, Frozen) else module)
 
 
 freeze.__module__ = "anyrnn"  # the name that pickles use
 
 
 class Frozen(Sealed):
+    _version = 2  # of its part of a `state_dict`, which in version 1 is empty
+
     def __init__(self, cell: nn.Module) -> None:
         super().__init__()
         if any(map(nn.parameter.is_lazy, cell.parameters())):
-            raise ValueError(f"{type(cell).__name__} has lazy parameters; run it once before you freeze it")
-        with isolated(False):
-            # Not a submodule: an optimizer or load_state_dict would change weights that are laid out already.
-            vars(self)["inner"] = _private_copy(cell)
-            ours, theirs = (Watch(read_subject(of).cell).tensors.values() for of in (self.inner, cell))
-        # A tensor that cannot be copied, such as a global, may change, and is then read at every call.
-        self._owns_weights = set(map(id, ours)).isdisjoint(map(id, theirs))
-        self.training = False
+            raise ValueError(f"{name_of(cell)} has lazy parameters; run it once before you freeze it")
+        vars(self)["training"] = False
         sizes = {name: value for name, value in vars(cell).items() if isinstance(value, (int, float, str))}
         vars(self).update(sizes | vars(self))
-        if inspect.ismethod(initial_state := getattr(self.inner, "initial_state", None)):
-            self.initial_state = initial_state
-        self._seal()
+        self._adopt(cell)
 
-    def _seal(self) -> None:
+    def _adopt(self, cell: nn.Module) -> None:
         with isolated(False):
-            self.sealed = read_subject(self.inner, sealed=True) if self._owns_weights else None
+            inner, own = _private_copy(cell)
+            subject = read_subject(inner)
+        subject.seal = Seal(subject.cell, [item for item in own if isinstance(item, Tensor)], set(map(id, own)))
+        # Not a submodule: an optimizer would change weights that are laid out already.
+        vars(self).update(inner=inner, sealed=subject, _own=own)
+        if inspect.ismethod(initial_state := getattr(inner, "initial_state", None)):
+            vars(self)["initial_state"] = initial_state
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[nn.Module]:
+        """On a copy, so that calls that are under way, and graphs that have been made, keep the weights they had."""
+        with isolated(False):
+            draft = _private_copy(self.inner)[0]
+        yield draft
+        self._adopt(draft)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.inner(*args, **kwargs)
@@ -61,20 +74,75 @@ class Frozen(Sealed):
     def train(self, mode: bool = True) -> Self:
         return self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Tools may put marks of their own on any module, and restore its mode."""
+        if "inner" not in vars(self) or name.startswith("__"):
+            super().__setattr__(name, value)
+        elif name == "training":
+            return
+        elif name in vars(nn.Module()) or (name.startswith("_") and not hasattr(self.inner, name)):
+            super().__setattr__(name, value)
+        else:
+            raise AttributeError(_REFUSAL.format(f"have its attribute {name} set"))
+
+    def __delattr__(self, name: str) -> None:
+        if hasattr(self.inner, name):
+            raise AttributeError(_REFUSAL.format(f"have its attribute {name} deleted"))
+        super().__delattr__(name)
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise RuntimeError(_REFUSAL.format("take hooks, weights or submodules"))
+
+    register_forward_hook = register_forward_pre_hook = register_full_backward_hook = _refuse
+    register_full_backward_pre_hook = register_backward_hook = _refuse
+    register_buffer = register_parameter = add_module = _refuse
+
     def extra_repr(self) -> str:
         return repr(self.inner)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.inner._apply(fn)
-        self._seal()
+        with self._changing() as draft:
+            draft._apply(fn)
         return self
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Copies that refuse to be changed in place, since that would not reach the cell."""
+        with torch.inference_mode():
+            for name, value in self.inner.state_dict().items():
+                destination[prefix + name] = value.clone() if isinstance(value, Tensor) else value
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
+        if not own and local_metadata.get("version") == 1:
+            return
+        try:
+            with self._changing() as draft, isolated(False):
+                assign = local_metadata.get("assign_to_params_buffers", False)
+                missing, unexpected = draft.load_state_dict(own, strict=False, assign=assign)
+        except RuntimeError as error:
+            error_msgs.append(f"in the frozen cell {prefix.removesuffix('.')}: {error}")
+            return
+        missing_keys += [prefix + name for name in missing]
+        unexpected_keys += [prefix + name for name in unexpected]
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return freeze, (self.inner,)
+        return freeze, (self.inner.function if isinstance(self.inner, FunctionCell) else self.inner,)
 
 
-def _private_copy(cell: nn.Module) -> nn.Module:
-    """`replicate` reaches into closures and takes tensors that have a graph; `deepcopy` reaches all other objects."""
+def _private_copy(cell: nn.Module) -> tuple[nn.Module, list[Any]]:
+    """With the objects that it alone holds.
+
+    `replicate` reaches into closures and takes tensors that have a graph; `deepcopy` reaches all other objects.
+    """
     copied: dict[int, Any] = {}
 
     def detached(tensor: Tensor) -> Tensor:
@@ -85,8 +153,10 @@ def _private_copy(cell: nn.Module) -> nn.Module:
 
     replica = copy.deepcopy(cell) if isinstance(cell, ScriptModule) else replicate(cell, detached)
     replica.eval()
+    own, memo = list(copied.values()), dict(copied)
     with contextlib.suppress(TypeError, RuntimeError):  # it holds something like a lock, which stays shared
-        replica = copy.deepcopy(replica, copied)
+        replica = copy.deepcopy(replica, memo)
+        own = [item for number, item in memo.items() if number != id(memo)]
     for weight in replica.parameters():
         weight.requires_grad_(False)
-    return replica
+    return replica, [*own, *replica.modules()]

@@ -38,7 +38,7 @@ def _run_plain(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room
     for t, inputs in later:
         results, _, state = step(inputs, state)
         outputs.put(t, None, results)
-    return Stepped(_tie(outputs.finish(), operands.initial), first.structure, _tie(own(state), operands.initial))
+    return Stepped(tie(outputs.finish(), operands.initial), first.structure, tie(own(state), operands.initial))
 
 
 def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged) -> Stepped:
@@ -64,7 +64,7 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
     keeper.require_unchanged()
     y = _take([torch.cat(parts).unsqueeze(1) for parts in zip(*outputs)], torch.from_numpy(events.argsort()))
     state = _take([torch.cat(parts) for parts in zip(state, *reversed(ended))], torch.from_numpy(order.argsort()))
-    return Stepped(_tie(y, operands.initial), stepped.structure, _tie(state, operands.initial))
+    return Stepped(tie(y, operands.initial), stepped.structure, tie(state, operands.initial))
 
 
 def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room: Sequence[Tensor]) -> Stepped:
@@ -91,8 +91,14 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room:
             rows = None if counts[t] == grid.rows else torch.from_numpy(np.flatnonzero(taken[t]))
             if rows is not None and borrowed:
                 state = own(state)
-            arguments = (inputs[t], state) if rows is None else (_take(inputs[t], rows), _take(state, rows))
+            given = rows
+            if rows is not None and form.keeps_places:
+                # The others repeat a row that does take the step, since their own tokens may be anything.
+                given = torch.from_numpy(np.where(taken[t], np.arange(grid.rows), taken[t].argmax()))
+            arguments = (inputs[t], state) if given is None else (_take(inputs[t], given), _take(state, given))
             stepped = step(*arguments) if outputs else first_step(cell, form, arguments[0], arguments[1], step)
+            if rows is not None and form.keeps_places:
+                stepped = Stepped(_take(stepped.outputs, rows), stepped.structure, _take(stepped.state, rows))
             outputs = outputs or _Outputs(stepped, grid, room)
             outputs.put(t, rows, stepped.outputs)
             state, borrowed = stepped.state if rows is None else _put(state, rows, stepped.state), rows is None
@@ -102,7 +108,7 @@ def _run_grid(cell: nn.Module, form: Form, operands: Operands, grid: Grid, room:
     if outputs is None:
         return _without_steps(cell, form, operands, grid, state)
     y, state = outputs.finish(), own(state) if borrowed else state
-    return Stepped(_tie(y, operands.initial), outputs.structure, _tie(state, operands.initial))
+    return Stepped(tie(y, operands.initial), outputs.structure, tie(state, operands.initial))
 
 
 class _Outputs:
@@ -140,13 +146,13 @@ class _Outputs:
 
 
 def _without_steps(cell: nn.Module, form: Form, operands: Operands, layout: Layout, state: list[Tensor]) -> Stepped:
-    stepped = check_fit(cell, form, operands, layout)
+    stepped, weights = check_fit(cell, form, operands, layout)
     y = [layout.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs]
-    sources = [*operands.inputs, *operands.initial, *cell.parameters()]
-    return Stepped(_tie(y, sources), stepped.structure, _tie(own(state), sources))
+    sources = [*operands.inputs, *operands.initial, *cell.parameters(), *weights]
+    return Stepped(tie(y, sources), stepped.structure, tie(own(state), sources))
 
 
-def _tie(results: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+def tie(results: list[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:
     """Gives the sources a gradient of zero rather than none, so that backward works and DDP does not wait."""
     nothing = [leaf.unsqueeze(0)[:0].sum().real for leaf in sources if leaf.requires_grad]
     if not nothing or not torch.is_grad_enabled():

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from torch import nn
-
 from anyrnn import _tree
 from anyrnn._arguments import Call, read_call
 from anyrnn._capture.eager import eager
 from anyrnn._cell.call import Stepped
 from anyrnn._dispatch import run
+from anyrnn._subject import Cell
 
 
 @eager
 def scan(
-    cell: nn.Module,
+    cell: Cell,
     x: Any,
     state: Any = None,
     *,
@@ -47,8 +46,9 @@ def scan(
     Steps not taken give zeros in `y`, and their `x` has no effect even when it is NaN.
 
     Args:
-        cell: A module that takes one step, as `state = cell(x, state)` or `output, state = cell(x, state)`,
-            or a one-directional `nn.LSTM`, `GRU` or `RNN`, whose state is then `[B, layers, size]`.
+        cell: A module or any other callable that takes one step, as `state = cell(x, state)` or
+            `output, state = cell(x, state)`. Every tensor that it reads gets its gradient, wherever that lives.
+            Or a one-directional `nn.LSTM`, `GRU` or `RNN`, whose state is then `[B, layers, size]`.
         x: `[T, B, ...]`: a tensor, or a tuple, named tuple or dict of them. In place of a tensor, a
             `PackedSequence` or a jagged nested tensor; `y` then has the same form.
         state: `[B, ...]`, nested as the cell takes it. By default `cell.initial_state(B)`, or else zeros.

@@ -1,5 +1,7 @@
 """What the user passes as `cell`, brought to the one thing that the rest knows: a module that takes a step."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,22 +9,27 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from anyrnn import _tree
-from anyrnn._capture.environment import uncompiled
-from anyrnn._capture.registry import Recognised, recognise, seal
+from anyrnn._capture.environment import is_intercepted, uncompiled
+from anyrnn._capture.seal import Seal
+from anyrnn._capture.transforms import mappable
 from anyrnn._cell.call import Form
+from anyrnn._cell.function import FunctionCell
 from anyrnn._cell.layers import step_of
-from anyrnn._cell.probe import ZeroState
-from anyrnn._cell.samples import Slot
-from anyrnn._cell.watch import Watch
+from anyrnn._cell.samples import Slot, with_fitting_integers
+from anyrnn._cell.tokens import KEYED_ROWS, first_tokens, made_up_tokens
+from anyrnn._cell.zeros import ZeroState, find_zero_state, stock_zero_state, zero_state_again
+from anyrnn._layout import Layout
+from anyrnn._tree import LEAF, NOTHING, Structure
+
+Cell = Callable[..., Any]
 
 
 @dataclass(slots=True)
 class Subject:
     owner: nn.Module  # outlives the call, which `cell` need not
     cell: nn.Module
-    recognised: Recognised
-    batch_first: bool  # it is a layer that was built so
+    batch_first: bool = False  # it is a layer that was built so
+    seal: Seal | None = None  # if it is frozen
 
     @property
     def has_initial_state(self) -> bool:
@@ -32,37 +39,57 @@ class Subject:
             "initial_state" in cell._modules or (isinstance(cell, ScriptModule) and hasattr(cell, "initial_state"))
         )
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """All that the cell may read, even where its guard cannot vouch for it."""
-        if self.recognised.unsettled or self.recognised.profile.obstacle:
-            return [*Watch(self.cell).tensors.values(), *self.cell.parameters()]
-        return self.recognised.weights
-
     def initial_state(self, rows: int) -> Any:
         method: Any = self.cell.initial_state
         return method(rows)
 
-    def zero_state(self, x: _tree.Structure, context: _tree.Structure, inputs: list[Tensor]) -> ZeroState:
-        slots = tuple([Slot.of(leaf, 2) for leaf in inputs])
-        stateless = Form(x, context, _tree.NOTHING)
-        return self.recognised.profile.zero_state(self.cell, stateless, slots, self.recognised.weights)
+    def zero_state(
+        self, x: Structure, context: Structure, inputs: list[Tensor], layout: Layout, rows: Any = None
+    ) -> ZeroState:
+        """Tested on these `rows`, by default all."""
+        cell = self.cell
+        if x is LEAF and context is NOTHING and (stock := stock_zero_state(cell, inputs[0], 2)):
+            return stock
+        form = Form(x, context, NOTHING)
+        kind = (form, *[Slot.of(leaf, 2) for leaf in inputs]) if self.seal else None
+        if self.seal and kind in self.seal.zero_states:
+            return self.seal.zero_states[kind]
+        count = layout.rows if rows is None else min(len(rows), KEYED_ROWS)
+        found = (not is_intercepted() and zero_state_again(cell, form, inputs, count)) or _find(
+            cell, form, inputs, layout, rows
+        )
+        if self.seal and found.proven and found.record and self.seal.covers(found.record):
+            self.seal.zero_states[kind] = found._replace(record=None)
+        return found
+
+
+def _find(cell: nn.Module, form: Form, inputs: list[Tensor], layout: Layout, rows: Any) -> ZeroState:
+    with mappable():
+        if tokens := first_tokens(inputs, [], layout, exact=True):
+            steps = tokens[0] if rows is None else [leaf[rows] for leaf in tokens[0]]
+            if rows is not None and len(rows) > KEYED_ROWS:
+                few = find_zero_state(cell, form, [leaf[:KEYED_ROWS] for leaf in steps])
+                if few.proven:
+                    return few
+            return find_zero_state(cell, form, steps)
+        return with_fitting_integers(
+            lambda sampler: find_zero_state(cell, form, made_up_tokens(inputs, [], sampler)[0])
+        )
 
 
 class Sealed(nn.Module):
     """A module that vouches for its own subject."""
 
     inner: nn.Module
-    sealed: Subject | None  # None if `inner` must be checked at every call after all
+    sealed: Subject
 
 
 def read_cell(cell: Any) -> nn.Module:
+    if inspect.isclass(cell) or not callable(cell):
+        given = f"the class {cell.__name__}" if inspect.isclass(cell) else f"a {type(cell).__name__}"
+        raise TypeError(f"cell must be a module or a function that takes one step, as cell(x, state), but is {given}")
     if not isinstance(cell, nn.Module):
-        given = f"the class {cell.__name__}" if isinstance(cell, type) else f"a {type(cell).__name__}"
-        raise TypeError(
-            f"cell must be an nn.Module that takes one step, but is {given}; "
-            "put the step in a module's forward(x, state) and pass an instance"
-        )
+        return FunctionCell(cell)
     inner = uncompiled(cell)
     if isinstance(inner, (DataParallel, DistributedDataParallel)):
         raise TypeError(
@@ -72,10 +99,12 @@ def read_cell(cell: Any) -> nn.Module:
     return inner
 
 
-def read_subject(cell: Any, insist: bool = False, sealed: bool = False) -> Subject:
-    """With `insist`, the cell is traced anew however often it changes. With `sealed`, it never changes."""
+def read_subject(cell: Any) -> Subject:
     owner = read_cell(cell)
     if isinstance(owner, Sealed):
-        return owner.sealed or read_subject(owner.inner, insist)
-    step, batch_first = (step_of(owner), owner.batch_first) if isinstance(owner, nn.RNNBase) else (owner, False)
-    return Subject(owner, step, seal(step) if sealed else recognise(step, insist, owner), batch_first)
+        assert owner.sealed.seal is not None
+        owner.sealed.seal.refresh()
+        return owner.sealed
+    if isinstance(owner, nn.RNNBase):
+        return Subject(owner, step_of(owner), owner.batch_first)
+    return Subject(owner, owner)

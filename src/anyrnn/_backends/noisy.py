@@ -71,7 +71,7 @@ class NoisyRunner:
     def forward(
         self, layout: Layout, weights: dict[int, Tensor], operands: Operands, outputs: list[Tensor], tape: Tape | None
     ) -> list[Tensor]:
-        drawn = _draw(self._noise, layout, self._device)
+        drawn = _draw([draw.given(weights) for draw in self._noise], layout, self._device)
         final = self.core.forward(layout, *self._with_noise(drawn, weights, operands), outputs, tape)
         if tape is not None:
             tape.tensors = drawn + tape.tensors

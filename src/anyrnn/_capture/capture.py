@@ -1,5 +1,6 @@
-"""A cell and a signature become a program, or a reason why not."""
+"""A cell, its record and a signature become a program, or a reason why not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,15 +9,15 @@ from torch import Tensor, nn
 
 from anyrnn._capture.crosscheck import crosscheck
 from anyrnn._capture.environment import isolated
+from anyrnn._capture.numbers import Derived
 from anyrnn._capture.signature import Signature
-from anyrnn._capture.trace import trace
+from anyrnn._capture.trace import Trace, trace
 from anyrnn._cell.call import take_step
-from anyrnn._cell.probe import ROWS
-from anyrnn._cell.rehearsal import rehearsed
-from anyrnn._cell.replica import replicate
+from anyrnn._cell.record import Log
 from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
 from anyrnn._cell.sandbox import trial
-from anyrnn._cell.watch import Guard
+from anyrnn._cell.tokens import ROWS
+from anyrnn._cell.watch import Record
 from anyrnn._compiler.ir import Node, Step, ancestors
 from anyrnn._compiler.program import Program
 from anyrnn._errors import NotFusable, first_line
@@ -24,6 +25,10 @@ from anyrnn._tree import Structure
 
 # Numbers of rows to trace on: odd and even, and unlikely to divide any width.
 _ROW_COUNTS = (2003, 2 * 997, 2011, 2 * 991, 2017, 2 * 983)
+_CASTS = frozenset(
+    getattr(Tensor, name)
+    for name in "to cpu cuda bool byte char short int long half bfloat16 float double".split()  # noqa: SIM905
+)
 
 
 @dataclass(eq=False)
@@ -32,63 +37,66 @@ class Capture:
     signature: Signature
     output_structure: Structure
     output_slots: tuple[Slot, ...]
-    weights_read: tuple[int, ...]  # positions among the tensors that the guard gives
-    guard: Guard
-    template: nn.Module  # the cell as it was traced, holding placeholders that take no memory
-    placeholders: list[Tensor | None]
+    tensors_read: tuple[int, ...]  # positions among a record's weights
+    derived: tuple[Derived, ...]  # further weights, from its numbers
+    by_rows: dict[int, int]  # the positions of its numbers that are multiples of the rows, with their factors
     runners: dict[str, Any] = field(default_factory=dict)  # what backends have made of the program
 
-    def revive(self, cell: nn.Module, weights: list[Tensor]) -> nn.Module:
-        """A copy of the cell as it was at the call, whatever has been done to it since, given the tensors it read."""
-        found = self.guard(cell)
-        model, held = (self.template, self.placeholders) if isinstance(found, str) else (cell, found)
-        unplaced = {id(held[position]): weight for position, weight in zip(self.weights_read, weights)}
-        revived = replicate(model, lambda tensor: unplaced.pop(id(tensor), tensor))
-        # What the copy does not own, such as a global, cannot be put back.
-        found = self.guard(revived) if isinstance(found, str) else found
-        if isinstance(found, str) or not all(
-            torch.equal(found[position], weight)
-            for position, weight in zip(self.weights_read, weights)
-            if id(held[position]) in unplaced
-        ):
-            raise RuntimeError(
-                "a global that the cell reads has changed since scan was called, so the cell cannot be run again "
-                "for a higher derivative; change it after backward, or make it an attribute of the cell"
-            )
-        return revived
+    def __post_init__(self) -> None:
+        self.weights_read = (*self.tensors_read, *(derived.position for derived in self.derived))
+
+    def weights(self, record: Record) -> list[Tensor]:
+        """In the order of `weights_read`."""
+        log = record.log
+        return [log.weights[at] for at in self.tensors_read] + [derived.tensor(log.numbers) for derived in self.derived]
+
+    def by_position(self, record: Record) -> dict[int, Tensor]:
+        return dict(zip(self.weights_read, self.weights(record)))
 
 
-def capture(cell: nn.Module, weights: dict[str, Tensor], guard: Guard, signature: Signature, rows: int) -> Capture:
+def capture(cell: nn.Module, record: Record, signature: Signature, free: Sequence[int]) -> Capture:
+    """`free` are the positions of the numbers that are to be arguments."""
     sizes = [size for slot in signature.inputs + signature.state for size in slot.features]
-    sizes += [size for weight in weights.values() for size in weight.shape]
-    counts = [count for count in _ROW_COUNTS if all(size % count for size in sizes if size)]
+    sizes += [size for weight in record.weights for size in weight.shape]
+    counts = [*(count for count in _ROW_COUNTS if all(size % count for size in sizes if size)), *_ROW_COUNTS][:2]
     with isolated(signature.grad_enabled), torch.autocast(signature.inputs[0].device.type, enabled=False):
         sampler, following = with_fitting_integers(lambda sampler: _try_step(cell, signature, sampler))
         for _ in signature.state if signature.autocast else ():  # a precision may pass from one leaf to the next
             signature = signature._replace(state=tuple(map(_settled, signature.state, following)))
             following = _try_step(cell, signature, sampler)[1]
-        first, second = (trace(cell, weights, signature, count) for count in (*counts, *_ROW_COUNTS)[:2])
+        first, second = (trace(cell, record, signature, count, free, seed) for seed, count in enumerate(counts))
         if (node := _first_difference(first.step, second.step)) is not None:
-            raise NotFusable(
-                f"what it computes at {node.source} depends on the number of rows, or changes from call to call"
-            )
-        crosscheck(cell, list(weights.values()), signature, first.step, rows, sampler)
-        placeholders: dict[int, Tensor] = {}
-        template = replicate(cell, lambda tensor: placeholders.setdefault(id(tensor), _placeholder(tensor)))
+            raise NotFusable(f"what it computes at {node.source} depends on the number of rows")
+        crosscheck(cell, record, signature, first, sampler)
+    by_rows = _sizes_among(record, first, second, free)
+    program = Program(first.graph, first.step)
     return Capture(
-        Program(first.graph, first.step),
-        signature,
-        first.output_structure,
-        first.output_slots,
-        first.weights_read,
-        guard,
-        template,
-        [placeholders.get(id(weight)) for weight in weights.values()],
+        program, signature, first.output_structure, first.output_slots, first.tensors_read, first.derived, by_rows
     )
 
 
-def _placeholder(tensor: Tensor) -> Tensor:
-    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+def _sizes_among(record: Record, first: Trace, second: Trace, free: Sequence[int]) -> dict[int, int]:
+    """Raises unless both traces did what the real step did, apart from multiples of their rows."""
+    real = record.log
+    differs = NotFusable(f"it does not do on many rows what it does on this call's {record.rows}")
+    if any(_forward_ops(traced.log) != _forward_ops(real) for traced in (first, second)):
+        raise differs
+    by_rows = {}
+    for at, number in enumerate(real.numbers):
+        seen = [traced.numbers.get(at, number) for traced in (first, second)]
+        if at in free or seen == [number, number]:
+            continue
+        factor = number // record.rows
+        if [number, *seen] != [factor * rows for rows in (record.rows, first.rows, second.rows)]:
+            raise differs
+        by_rows[at] = factor
+    return by_rows
+
+
+def _forward_ops(log: Log) -> list[Any]:
+    """Without their dtypes, which autocast may have settled since. A trace's tensors spell every cast as `to`."""
+    *ops, results = log.ops[: log.forward_sizes[0]]
+    return [*(("to", op[4]) if op[0] in _CASTS else (op[0], *op[3:-2]) for op in ops), results]
 
 
 def _settled(slot: Slot, following: Tensor) -> Slot:
@@ -98,15 +106,12 @@ def _settled(slot: Slot, following: Tensor) -> Slot:
 
 
 def _try_step(cell: nn.Module, signature: Signature, sampler: Sampler) -> tuple[Sampler, list[Tensor]]:
-    """Looks for effects on real tensors, so that a cell that stores what it computes never gets to store a fake one."""
     samples = [[sampler.rows(slot, ROWS) for slot in slots] for slots in (signature.inputs, signature.state)]
     try:
-        with trial(cell, sampler.weight) as run, signature.casting(), rehearsed():
-            stepped = take_step(run.cell, signature.form, *samples)
+        with signature.casting(), trial(cell):
+            stepped = take_step(cell, signature.form, *samples)
     except Exception as error:
-        raise NotFusable(f"it fails on made-up input ({first_line(error)})") from error
-    if run.effect:
-        raise NotFusable(run.effect)
+        raise NotFusable(f"it fails on {ROWS} made-up rows ({first_line(error)})") from error
     return sampler, stepped.state
 
 

@@ -4,17 +4,24 @@ A trace on many rows cannot see `if len(x) == 1`, and the meaning of `scan` is t
 comparison is also a net under the lowering rules.
 """
 
+import itertools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
 from anyrnn._capture.environment import matmul_precision
 from anyrnn._capture.signature import Signature
+from anyrnn._capture.trace import Trace
 from anyrnn._cell.call import gradients, take_step
-from anyrnn._cell.generator import drawing_again, random_state
 from anyrnn._cell.probe import MISFITS
+from anyrnn._cell.record import Recording
 from anyrnn._cell.rehearsal import rehearsed
+from anyrnn._cell.replica import replicate
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import trial
+from anyrnn._cell.shield import Draws, Shield
+from anyrnn._cell.watch import Record
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import HALVES, Draw, Kind, Node, Step, ancestors
 from anyrnn._compiler.kinds import MIXES_ROWS
@@ -25,6 +32,7 @@ TOLERANCE, HALF_ROUNDINGS = 3e-4, 6
 # Rounding can tip one sample over a threshold; a real difference shows in every draw.
 DRAWS = 3
 FEW_ROWS = 5
+PIECE_SIZE = 1 << 16
 
 
 def tolerance_of(step: Step, device: torch.device, has_layers: bool = False) -> float:
@@ -37,14 +45,18 @@ def tolerance_of(step: Step, device: torch.device, has_layers: bool = False) -> 
     return max([TOLERANCE, *(HALF_ROUNDINGS * torch.finfo(dtype).eps for dtype in halves)])
 
 
-def crosscheck(
-    cell: nn.Module, weights: list[Tensor], signature: Signature, step: Step, rows: int, sampler: Sampler
-) -> None:
+def crosscheck(cell: nn.Module, record: Record, signature: Signature, traced: Trace, sampler: Sampler) -> None:
+    step = traced.step
     copies = [
         sampler.weight(weight.detach()).requires_grad_(needed)
-        for weight, needed in zip(weights, signature.weights_need_grad)
+        for weight, needed in zip(record.weights, signature.weights_need_grad)
     ]
-    by_id = dict(zip(map(id, weights), copies))
+    swaps = dict(zip(map(id, record.weights), copies))
+    held: dict[int, Tensor] = {}
+    replica = replicate(cell, lambda tensor: held.setdefault(id(tensor), swaps.get(id(tensor), tensor)))
+    numbers = {derived.position: derived.tensor(record.log.numbers) for derived in traced.derived}
+    noise_of = [draw.given(numbers) for draw in step.noise]
+    seeds = itertools.count()
     nodes = [node for node in ancestors(step.results()) if node.op != "input"]
     device = signature.inputs[0].device
     has_layers = any(isinstance(module, nn.RNNBase) for module in cell.modules())
@@ -57,10 +69,11 @@ def crosscheck(
         )
         for leaf, needed in zip(inputs + state, [*signature.inputs_need_grad, *step.next_state_grads]):
             leaf.requires_grad_(bool(needed))
-        with drawing_again(device, random_state(device) if step.noise else None):
-            noise = {draw.node: _drawn(draw, count, device) for draw in step.noise}
-        with signature.casting(), rehearsed():
-            stepped = take_step(run.cell, signature.form, inputs, state)
+        seed = next(seeds)
+        with Shield(lambda _: False, Draws(seed)):
+            noise = {draw.node: _drawn(draw, count, device) for draw in noise_of}
+        with signature.casting(), trial(replica, Recording(Draws(seed), dict(swaps))) as run:
+            stepped = take_step(replica, signature.form, inputs, state)
         results = stepped.outputs + stepped.state
         if [leaf.dtype for leaf in results] != [node.dtype for node in step.outputs + step.next_state]:
             return False
@@ -69,37 +82,41 @@ def crosscheck(
             sampler.rows(Slot.of(leaf), count, True) if node else None for node, leaf in zip(upstream_nodes, results)
         ]
         expected = [*results, *gradients(results, upstream, copies + inputs + state)]
-        used = [copy if id(weight) in run.swapped else weight for weight, copy in zip(weights, copies)]
+        # A weight that each step makes anew has no copy there.
+        read = set(map(id, run.log.weights))
+        used = [
+            copy if id(copy) in read or id(weight) in held else weight for weight, copy in zip(record.weights, copies)
+        ]
         values = {node: weight.detach().reshape(node.shape) for node, weight in zip(step.weights, used)}
+        values |= {traced.graph.input("weights", at, (), number.dtype): number for at, number in numbers.items()}
         for node, given in zip([*step.inputs, *step.state, *upstream_nodes], [*inputs, *state, *upstream]):
             if node is not None and given is not None:
                 values[node] = given.detach().reshape(count, *node.shape)
         values = evaluator(values | noise, count)
+        pairs = zip(step.results(), expected, strict=True)
+        same = all(is_close(values[node] if node else None, tensor, tolerance) for node, tensor in pairs)
+        # The weights' gradients go first, since they may be most of the memory.
+        del pairs, expected
+        values = {node: value for node, value in values.items() if node.kind is not Kind.SUMMED}
         for node in on_rows if count == FEW_ROWS else ():
             if not _keeps_rows_apart(node, values, sampler, tolerance):
                 raise NotFusable(f"{node.params.name} at {node.source} {MIXES_ROWS}")
-        return all(
-            is_close(values[node] if node else None, tensor, tolerance)
-            for node, tensor in zip(step.results(), expected, strict=True)
-        )
+        return same
 
-    with trial(cell, lambda tensor: by_id.get(id(tensor), tensor)) as run:
-        trials = [(FEW_ROWS, False)] if on_rows else []
-        trials += [(1, False), (1, True), (2, True), (min(max(rows, 1), MAX_ROWS), True)]
-        for count, signed in dict.fromkeys(trials):
-            batch = "one row" if count == 1 else f"{count} rows"
-            try:
-                same = any(agrees(count, signed) for _ in range(DRAWS))
-            except NotFusable:
-                raise
-            except Exception as error:
-                if signed and step.noise:  # made-up numbers need not be probabilities
-                    continue
-                raise NotFusable(f"it fails on {batch} ({first_line(error)})") from error
-            if not same:
-                raise NotFusable(f"on {batch} it does not compute what it does on many")
-    if run.effect:
-        raise NotFusable(run.effect)
+    trials = [(FEW_ROWS, False)] if on_rows else []
+    trials += [(1, False), (1, True), (2, True), (min(record.rows, MAX_ROWS), True)]
+    for count, signed in dict.fromkeys(trials):
+        batch = "one row" if count == 1 else f"{count} rows"
+        try:
+            same = any(agrees(count, signed) for _ in range(DRAWS))
+        except NotFusable:
+            raise
+        except Exception as error:
+            if signed and step.noise:  # made-up numbers need not be probabilities
+                continue
+            raise NotFusable(f"it fails on {batch} ({first_line(error)})") from error
+        if not same:
+            raise NotFusable(f"on {batch} it does not compute what it does on many")
 
 
 def _drawn(draw: Draw, rows: int, device: torch.device) -> Tensor:
@@ -109,15 +126,20 @@ def _drawn(draw: Draw, rows: int, device: torch.device) -> Tensor:
 
 def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler, tolerance: float) -> bool:
     """An op that is left to torch must give each row what it gives that row alone, or else the sum of those."""
-    evaluate = Evaluator([node], values[node].device)
+    evaluate = Evaluator([node], next(values[arg].device for arg in node.args if arg.kind is Kind.ROW))
+
+    def alone(args: Values, row: int) -> Tensor:
+        own = {arg: value[row : row + 1] if arg.kind is Kind.ROW else value for arg, value in args.items()}
+        return evaluate(own, 1)[node]
 
     def holds(args: Values) -> bool:
-        alone = []
-        for row in range(FEW_ROWS):
-            own = {arg: value[row : row + 1] if arg.kind is Kind.ROW else value for arg, value in args.items()}
-            alone.append(evaluate(own, 1)[node])
-        together = evaluate(dict(args), FEW_ROWS)[node]
-        return is_close(together, torch.cat(alone) if node.kind is Kind.ROW else torch.stack(alone).sum(0), tolerance)
+        if node.kind is Kind.ROW:
+            expected = torch.cat([alone(args, row) for row in range(FEW_ROWS)])
+        else:
+            expected = alone(args, 0).clone()
+            for row in range(1, FEW_ROWS):
+                expected += alone(args, row)
+        return is_close(evaluate(dict(args), FEW_ROWS)[node], expected, tolerance)
 
     given = {arg: values[arg] for arg in node.args}
     if not holds(given):
@@ -141,10 +163,21 @@ def is_close(found: Tensor | None, expected: Tensor | None, tolerance: float) ->
         return False
     if expected.is_complex():
         found, expected = (torch.view_as_real(side.detach().resolve_conj()) for side in (found, expected))
-    found, expected = found.reshape(-1).cpu().double(), expected.detach().reshape(-1).cpu().double()
-    finite = expected.isfinite()
-    if not torch.equal(finite, found.isfinite()):
-        return False
-    if not finite.any():
-        return True
-    return bool((found - expected)[finite].abs().max() <= tolerance * expected[finite].abs().max().clamp(min=1))
+    found, expected = found.detach().reshape(expected.shape), expected.detach()
+    error, scale = 0.0, 1.0
+    # In pieces, since a weight's gradient may be most of the memory.
+    for ours, theirs in zip(*map(_pieces, (found, expected))):
+        finite = theirs.isfinite()
+        if not torch.equal(finite, ours.isfinite()):
+            return False
+        error = max(error, float(torch.where(finite, ours - theirs, 0).abs().max()))
+        scale = max(scale, float(torch.where(finite, theirs, 0).abs().max()))
+    return error <= tolerance * scale
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    pieces = [tensor] if tensor.numel() else []
+    if tensor.numel() > PIECE_SIZE:
+        longest = tensor.shape.index(max(tensor.shape))
+        pieces = list(tensor.chunk(-(-tensor.numel() // PIECE_SIZE), longest))
+    return (piece.cpu().double() for piece in pieces)

@@ -2,18 +2,19 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from anyrnn._cell.sandbox import is_trial
+from anyrnn._torch import without_saved_tensor_hooks
 from anyrnn._transfer import CPU
 
 _PLAIN = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
+_has_storage = torch._C._has_storage
 
 
 def find_obstacle(tensors: Iterable[Tensor], device: torch.device, casts: bool = False) -> str | None:
@@ -23,7 +24,7 @@ def find_obstacle(tensors: Iterable[Tensor], device: torch.device, casts: bool =
     """
     if torch._C._are_functorch_transforms_active():
         return "it is called under a torch.func transform"
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_trial():
         return "it is called under a tracer or a TorchDispatchMode"
     if device != CPU and device.type == "meta":
         return "its tensors are on the meta device"
@@ -36,11 +37,15 @@ def find_obstacle(tensors: Iterable[Tensor], device: torch.device, casts: bool =
         or module_globals._global_backward_pre_hooks
     ):
         return "a hook is registered for all modules, and must run at every step"
+    return find_unplain(tensors)
+
+
+def find_unplain(tensors: Iterable[Tensor]) -> str | None:
     forward_mode = forward_ad._current_level >= 0
     for tensor in tensors:
         if type(tensor) not in _PLAIN:
             return f"it is given a tensor of the subclass {type(tensor).__name__}"
-        if tensor.layout is not _STRIDED or not torch._C._has_storage(tensor):
+        if tensor.layout is not _STRIDED or not _has_storage(tensor):
             return "it is given a sparse or batched tensor"
         if forward_mode and forward_ad.unpack_dual(tensor).tangent is not None:
             return "it is given a dual tensor of forward-mode autograd"
@@ -66,6 +71,7 @@ def is_intercepted() -> bool:
         or torch._C._is_any_autocast_enabled()
         or torch._C._current_graph_task_id() != -1
         or forward_ad._current_level >= 0
+        or (torch._C._len_torch_function_stack() > 0 and is_trial())
     )
 
 
@@ -94,51 +100,19 @@ def in_transform() -> bool:
 
 
 @contextlib.contextmanager
-def watching_draws() -> Iterator[list[str]]:
-    """Gathers the names of the ops that draw random numbers."""
-    drawn: list[str] = []
-
-    class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if draws(func, args, kwargs or {}):
-                drawn.append(func.overloadpacket.__name__)
-            return func(*args, **kwargs or {})
-
-    with Watching():  # type: ignore[no-untyped-call]
-        yield drawn
-
-
-def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Ops such as attention are marked as random even when their dropout is off."""
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    given = {argument.name: argument.default_value for argument in op._schema.arguments}
-    given.update(zip(list(given), args), **kwargs)
-    return all(given.get(name, True) not in (0, False) for name in ("dropout_p", "dropout", "train", "training"))
-
-
-@contextlib.contextmanager
 def isolated(grad: bool) -> Iterator[None]:
     """Hides the caller's autograd settings from a trial run, and the run from a checkpoint around the call.
 
     Its backward stays on this thread. A GPU's own thread may be in another backward, waiting for a lock held here.
     """
-    autograd = torch._C._autograd
-    hooks = []
-    while pair := autograd._top_saved_tensors_default_hooks(True):
-        hooks.append(pair)
-        autograd._pop_saved_tensors_default_hooks()
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(grad),
-            torch.autograd.set_detect_anomaly(False),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            yield
-    finally:
-        for pair in reversed(hooks):
-            autograd._push_saved_tensors_default_hooks(*pair)
+    with (
+        without_saved_tensor_hooks(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        torch.autograd.set_detect_anomaly(False),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
 
 
 def uncompiled(cell: nn.Module) -> nn.Module:

@@ -10,6 +10,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
 _CAPTURE = os.path.dirname(__file__) + os.sep
 _CELL = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_cell") + os.sep
+_MODES = ("record.py", "swapped.py")  # which stand between the cell and its ops
 
 
 def is_users(frame: types.FrameType) -> bool:
@@ -22,7 +23,7 @@ def users_line() -> str | None:
     layer = None
     while frame is not None:
         path = frame.f_code.co_filename
-        if path.startswith(_CELL) or path == _CAPTURE + "trace.py":
+        if (path.startswith(_CELL) and not path.endswith(_MODES)) or path == _CAPTURE + "trace.py":
             break
         if is_users(frame):
             return f"{path}:{frame.f_lineno}"

@@ -1,9 +1,9 @@
-"""A torch mode above autograd, for what a cell does that never reaches the dispatcher."""
+"""A trace's mode above autograd: it follows the real step's record, and sees what never reaches the dispatcher."""
 
 import functools
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +11,16 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from anyrnn._capture.environment import autocast_dtype
 from anyrnn._capture.frames import is_users
 from anyrnn._capture.recorder import Recorder
 from anyrnn._cell.layers import advance
+from anyrnn._cell.record import QUERIES, Log, Recording, mapped
 
 
-class Interceptor(TorchFunctionMode):
+class Interceptor(Recording):
+    _follows = True
     _UNSEEN = types.MappingProxyType(
         {
             Tensor.data.__set__: "assigning to .data",  # type: ignore[attr-defined]
@@ -45,23 +45,87 @@ class Interceptor(TorchFunctionMode):
     _ATTENDS = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
     _ASKS_AUTOGRAD = (Tensor.requires_grad.__get__, Tensor.grad_fn.__get__)  # type: ignore[attr-defined, union-attr]
 
-    def __init__(self, recorder: Recorder, stand_ins: dict[int, Tensor], on_gpu: bool) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        recorder: Recorder,
+        real: Log,
+        stand_ins: Sequence[Tensor],
+        admit: Callable[[Tensor], None],
+        markers: dict[int, float],
+        on_gpu: bool,
+    ) -> None:
+        """`stand_ins` are for the real weights. `admit` raises unless a tensor that the step made unseen may be one."""
+        super().__init__(swaps={id(weight): stand_in for weight, stand_in in zip(real.weights, stand_ins)})
         self._respelled = _RESPELLED | _ON_GPU if on_gpu else _RESPELLED
-        self._recorder = recorder
-        self._stand_ins = stand_ins  # by the id of a constant in a closure or a global
+        self._recorder, self._real, self._admit = recorder, real, admit
+        self._markers = markers
+        self._offset = 0  # from a number's position here to that in the real record
+        self.numbers: dict[int, Any] = {}  # by the latter
+        self._unmet = dict(zip(map(id, stand_ins), stand_ins))
+        for stand_in in stand_ins:
+            self.code_of(stand_in)
+
+    def _swapped(self, value: Any) -> Any:
+        """A weight that each step makes anew, as from a NumPy array, is known by its turn."""
+        value = super()._swapped(value)
+        if isinstance(value, Tensor) and id(value) not in self._codes and self._unmet and not self._in_backward:
+            self._admit(value)
+            self._kept.append(value)
+            value = self._swaps.setdefault(id(value), next(iter(self._unmet.values())))
+        self._unmet.pop(id(value), None)
+        return value
+
+    def as_read(self, results: Sequence[Tensor]) -> list[Tensor]:
+        return [self._swapped(leaf) for leaf in results]
+
+    def follow_backwards(self, nodes: Sequence[Any]) -> None:
+        """The engine runs a custom backward without the modes that were entered here."""
+        self._in_backward = True
+        self.log.backwards.append((len(self.log.ops), len(self.log.numbers)))
+        for node, (_, first_number) in zip(nodes, self._real.backwards):
+            node.register_prehook(functools.partial(self._enter_backward, first_number))
+            node.register_hook(lambda *_: self.__exit__(None, None, None))  # type: ignore[no-untyped-call]
+
+    def _enter_backward(self, first_number: int, _: Any) -> None:
+        self._offset = first_number - len(self.log.numbers)
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def _saved_as(self, tensor: Tensor) -> int:
+        return 0
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        frame = sys._getframe(1)
         if func in self._UNSEEN:
             self._recorder.locate()
             raise self._recorder.refuse(self._UNSEEN[func], "must run at every step")
         # The trace takes every float state to require grad. Inside a custom Function, where grad is off, that is safe.
-        asks = func in self._ASKS_AUTOGRAD and is_users(sys._getframe(1))
+        asks = func in self._ASKS_AUTOGRAD and is_users(frame)
         if asks and torch.is_grad_enabled() and self._recorder.is_per_row(args[0]):
             self._recorder.locate()
             raise self._recorder.refuse("asking whether a tensor requires grad", "may differ from step to step")
-        if self._stand_ins:
-            args, kwargs = tree_map_only(Tensor, lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs))
+        if func in QUERIES:
+            return func(*mapped(super()._swapped, args), **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def note(self, func: Any, args: Any, kwargs: dict[str, Any], frame: types.FrameType) -> Any:
+        count = len(self.log.numbers)
+        result = super().note(func, args, kwargs, frame)
+        self.numbers.update(enumerate(self.log.numbers[count:], count + self._offset))
+        return result
+
+    def _with_markers(self, first: int, arguments: Any) -> Any:
+        counter = Recording()
+
+        def marked(value: Any) -> Any:
+            at = first + len(counter.log.numbers)
+            counter.encode([] if isinstance(value, Tensor) else [value], [])
+            return self._markers.get(at, value) if first + len(counter.log.numbers) == at + 1 else value
+
+        return mapped(marked, arguments)
+
+    def run(self, call: tuple[Any, ...], numbers: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if numbers and self._markers:
+            args, kwargs = self._with_markers(len(self.log.numbers) - len(numbers) + self._offset, (args, kwargs))
         if func in self._ATTENDS:  # its fused kernels are opaque
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs or {})

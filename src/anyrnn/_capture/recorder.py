@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from anyrnn._capture import torch_calls
-from anyrnn._capture.environment import draws
 from anyrnn._capture.frames import users_line
 from anyrnn._capture.rules import RANDOM, RULES, STRUCTURAL, NoKernel, Result
 from anyrnn._capture.traced import Batch, Traced
+from anyrnn._cell.shield import draws
 from anyrnn._compiler.ir import HALVES, Kind, ancestors
 from anyrnn._compiler.ops import POINTWISE
 from anyrnn._errors import NotFusable, dtype_name
@@ -73,7 +73,7 @@ class Recorder(FakeTensorMode):
 
     def lookup(self, fake: Tensor) -> Traced:
         if id(fake) not in self._traced:
-            raise NotFusable("uses a tensor from outside the cell; register it as a parameter or buffer")
+            raise NotFusable("reads a tensor that it did not read on the real rows")
         self.touched.add(id(fake))
         return self._traced[id(fake)][1]
 

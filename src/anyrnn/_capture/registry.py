@@ -1,95 +1,177 @@
-"""Remembers what has been learned about cells, for as long as their guards hold.
+"""Finds the capture for a record, or makes it. Cells that record the same share one, so a copy compiles nothing.
 
-Cells that pass the same guard share a `Profile`, so a copy of a model compiles nothing. Nothing here is
-written to disk: a trace is only valid for the code in this process.
+Records with one key may still differ in their numbers. A `Variant` says which it takes: each is a constant, a multiple
+of the number of rows, or free. A float becomes free once it has been seen to change.
+
+Nothing here is written to disk: a key is only valid for the code in this process.
 """
 
+import contextlib
+import math
 import os
 import threading
 import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from anyrnn._capture.capture import Capture, capture
-from anyrnn._capture.environment import find_obstacle, isolated
+from anyrnn._capture.capture import Capture
+from anyrnn._capture.numbers import Derived
 from anyrnn._capture.signature import Signature
-from anyrnn._capture.transforms import mappable
-from anyrnn._cell.call import Form
-from anyrnn._cell.probe import ZeroState, find_zero_state
-from anyrnn._cell.samples import Slot
-from anyrnn._cell.watch import Watch
+from anyrnn._cell.function import FunctionCell
+from anyrnn._cell.record import ARITHMETIC, Log
+from anyrnn._cell.scope import scope_of
+from anyrnn._cell.watch import Record
 from anyrnn._errors import NotFusable
 
-MAX_CLASSES = 128
-MAX_PROFILES = 32  # for each class
-MAX_SIGNATURES = 32  # for each profile
+MAX_STEPS = 512  # that differ in their ops, or in the form of their call
+MAX_VARIANTS = 32  # for each
 
-# A cell whose attributes change at every call would spend its time being traced. It may be traced anew this
+# A cell that records something new at every call would spend its time being traced. It may be traced anew this
 # many times in a burst, and after that once in so many calls.
 MAX_RETRACES = 16
 CALLS_PER_RETRACE = 64
 
+Make = Callable[[tuple[int, ...]], Capture]  # given the positions of the free numbers
 
-class Profile:
-    def __init__(self, cell: nn.Module) -> None:
-        watch = Watch(cell)
-        self.guard = watch.guard()
-        self.obstacle = watch.obstacle
-        self.weight_names = list(watch.tensors)
-        self._zero_states: dict[Any, ZeroState] = {}
-        self._captures: dict[Signature, Capture | str] = {}
 
-    def zero_state(self, cell: nn.Module, form: Form, inputs: tuple[Slot, ...], weights: list[Tensor]) -> ZeroState:
-        key = (form, inputs, torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled())
-        found = self._zero_states.get(key)
-        if found is None:
-            with _lock, isolated(False), mappable():
-                found = find_zero_state(cell, form, inputs)
-                if find_obstacle(weights, inputs[0].device) is None:
-                    _remember(self._zero_states, key, found, MAX_SIGNATURES)
-        return found
+@dataclass(slots=True)
+class Variant:
+    numbers: list[Any]
+    by_rows: dict[int, int]  # by position: the factor
+    free: tuple[int, ...]
+    found: Capture | str  # or why there is none
+    unfreeable: bool = False  # to free more numbers has been tried
 
-    def knows(self, signature: Signature) -> bool:
-        return signature in self._captures
+    def differences(self, record: Record) -> list[int]:
+        """The positions of the numbers that it does not take, other than the free ones."""
+        numbers = record.log.numbers
+        if not self.by_rows and numbers == self.numbers:
+            return []
+        refused = isinstance(self.found, str)
+        return [
+            at
+            for at, (old, new) in enumerate(zip(self.numbers, numbers, strict=True))
+            if at not in self.free
+            and (new != self.by_rows[at] * record.rows if at in self.by_rows else new != old)
+            and not (refused and new == old)
+        ]
 
-    def capture(self, cell: nn.Module, weights: list[Tensor], signature: Signature, rows: int) -> Capture:
-        found = self.obstacle or self._captures.get(signature)
-        if found is None:
-            with _lock:
-                try:
-                    named = dict(zip(self.weight_names, weights))
-                    found = self._captures.get(signature) or capture(cell, named, self.guard, signature, rows)
-                except NotFusable as refusal:
-                    found = str(refusal)
-                _remember(self._captures, signature, found, MAX_SIGNATURES)
-        if isinstance(found, str):
-            raise NotFusable(found)
-        return found
+    def takes(self, record: Record) -> bool:
+        if self.differences(record):
+            return False
+        if isinstance(self.found, str) or not self.free:
+            return True
+        if any(_is_special(record.log, at) for at in self.free):
+            return False
+        return all(math.isfinite(Derived.value(derived, record.log.numbers)) for derived in self.found.derived)
+
+
+def _op_of(log: Log, at: int) -> tuple[str, Any]:
+    """The name of the op that takes this number, and the dtype of its result."""
+    op = log.ops[log.users[at]]
+    return getattr(op[0], "__name__", ""), op[-2]
+
+
+def _is_special(log: Log, at: int) -> bool:
+    """Torch has other formulas for these, or draws nothing."""
+    if (number := log.numbers[at]) not in (0, 1):
+        return False
+    name = _op_of(log, at)[0]
+    if name in ("dropout", "dropout_", "feature_dropout"):
+        return bool(number)
+    return log.users[at] in log.drawing or any(
+        part in name for part in ("pow", "norm", "dropout", "attention", "addmm")
+    )
+
+
+def _may_be_free(log: Log, at: int, old: Any) -> bool:
+    name, dtype = _op_of(log, at)
+    is_value = float in (type(old), type(log.numbers[at])) or (name in ARITHMETIC and dtype.is_floating_point)
+    return is_value and not _is_special(log, at)
+
+
+class TraceCache:
+    def __init__(self) -> None:
+        self._variants: dict[tuple[Hashable, Signature], list[Variant]] = {}
+
+    def clear(self) -> None:
+        self._variants.clear()
+
+    def find(self, record: Record, signature: Signature) -> Capture | None:
+        """Raises `NotFusable` if that is what is known."""
+        for variant in self._variants.get((record.key, signature), ()):
+            if variant.takes(record):
+                if isinstance(variant.found, str):
+                    raise NotFusable(variant.found)
+                return variant.found
+        return None
+
+    def add(self, record: Record, signature: Signature, make: Make) -> Capture:
+        with lock():
+            if (known := self.find(record, signature)) is not None:
+                return known
+            variants = self._variants.pop((record.key, signature), [])
+            remember(self._variants, (record.key, signature), variants, MAX_STEPS)
+            variant = _with_more_free(variants, record, make) or _variant(record, (), make)
+            # Constants come first, since kernels know more about them.
+            variants[:] = sorted([variant, *variants[: MAX_VARIANTS - 1]], key=lambda each: len(each.free))
+        if isinstance(variant.found, str):
+            raise NotFusable(variant.found)
+        return variant.found
+
+
+def _with_more_free(variants: Sequence[Variant], record: Record, make: Make) -> Variant | None:
+    """Like a variant that differs only in numbers that may be free."""
+    log = record.log
+    for old in reversed(variants):
+        changed = old.differences(record)
+        if old.unfreeable or isinstance(old.found, str) or not changed:
+            continue
+        if all(_may_be_free(log, at, old.numbers[at]) for at in changed):
+            free = sorted({*changed, *(at for at in old.free if not _is_special(log, at))})
+            new = _variant(record, tuple(free), make)
+            if not isinstance(new.found, str) and new.takes(record):
+                return new
+            for each in variants:
+                each.unfreeable = True
+            return None
+    return None
+
+
+def _variant(record: Record, free: tuple[int, ...], make: Make) -> Variant:
+    numbers, rows = record.log.numbers, record.rows
+    try:
+        capture = make(free)
+    except NotFusable as refusal:
+        # It is taken to hold for other floats and sizes too. If it does not, only speed is lost.
+        sizes = {at: number // rows for at, number in enumerate(numbers) if type(number) is int and not number % rows}
+        floats = tuple(at for at, number in enumerate(numbers) if type(number) is float and number not in (0, 1))
+        return Variant(numbers, sizes, floats, str(refusal))
+    return Variant(numbers, capture.by_rows, free, capture)
 
 
 @dataclass(slots=True)
 class Acquaintance:
     """What is kept for one cell object, while it lives."""
 
-    profile: Profile | None = None
     retraces_left: float = MAX_RETRACES
     warned: bool = False
+    effects: tuple[int, str] | None = None  # as `Watching.avoid` takes them
+    calls: int = 0
+    reads_all: Hashable = None  # a record that reads every weight that `initial_state` names
+    repeatable: int | None = None  # the fingerprint of the settings under which history could replay it
 
 
-@dataclass(slots=True)
-class Recognised:
-    profile: Profile
-    weights: list[Tensor]
-    unsettled: str | None = None  # the profile is out of date, because this keeps changing
-    sealed: bool = False  # neither the cell nor the values of its weights can change
-
-
+traces = TraceCache()
 _lock = threading.RLock()
-_profiles: dict[type, list[Profile]] = {}
-_acquaintances: dict[int, Acquaintance] = {}
+_acquaintances: dict[Any, Acquaintance] = {}
+
+
+def lock() -> contextlib.AbstractContextManager[Any]:
+    return _lock
 
 
 def _unlock_after_fork() -> None:
@@ -102,48 +184,16 @@ if hasattr(os, "register_at_fork"):
 
 
 def acquaintance(cell: nn.Module) -> Acquaintance:
-    known = _acquaintances.get(id(cell))
+    """A function is known by its code, since a lambda or a bound method is a new object at each call."""
+    owner = scope_of(cell) if isinstance(cell, FunctionCell) else cell
+    known = _acquaintances.get(id(owner))
     if known is None:
-        known = _acquaintances.setdefault(id(cell), Acquaintance())
-        weakref.finalize(cell, _acquaintances.pop, id(cell), None).atexit = False
+        known = _acquaintances.setdefault(id(owner), Acquaintance())
+        weakref.finalize(owner, _acquaintances.pop, id(owner), None).atexit = False
     return known
 
 
-def seal(cell: nn.Module) -> Recognised:
-    """The profile is shared with no other cell, so what is made from it may hold this one's weights."""
-    profile = Profile(cell)
-    weights = profile.guard(cell)
-    if isinstance(weights, str):
-        return Recognised(profile, [], weights or "an attribute")
-    return Recognised(profile, weights, sealed=True)
-
-
-def recognise(cell: nn.Module, insist: bool, owner: nn.Module | None = None) -> Recognised:
-    """With `insist`, the profile is up to date however often the cell changes. `owner` stands for a passing cell."""
-    known = acquaintance(cell if owner is None else owner)
-    known.retraces_left = min(known.retraces_left + 1 / CALLS_PER_RETRACE, MAX_RETRACES)
-    last = known.profile
-    changed = last.guard(cell) if last else ""
-    if last and not isinstance(changed, str):
-        return Recognised(last, changed)
-    with _lock:
-        profiles = _profiles.pop(type(cell), [])
-        _remember(_profiles, type(cell), profiles, MAX_CLASSES)
-        for profile in profiles:
-            if not isinstance(weights := profile.guard(cell), str):
-                known.profile = profile
-                return Recognised(profile, weights)
-        if last and known.retraces_left < 1 and not insist:
-            return Recognised(last, [], str(changed) or "an attribute")
-        known.retraces_left = max(known.retraces_left - 1, 0)
-        profile = known.profile = Profile(cell)
-        profiles[:] = [profile, *profiles[: MAX_PROFILES - 1]]
-        if isinstance(weights := profile.guard(cell), str):  # another thread is changing it right now
-            return Recognised(profile, [], weights or "an attribute")
-        return Recognised(profile, weights)
-
-
-def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+def remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
     table[key] = value
     if len(table) > limit:
-        del table[next(iter(table))]
+        table.pop(next(iter(table)), None)

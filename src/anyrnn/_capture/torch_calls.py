@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from anyrnn._capture.rules import NoKernel
 from anyrnn._capture.traced import Batch, Traced
-from anyrnn._compiler.ir import Argument, Kind, Node, Rows, TorchCall, Wanted
+from anyrnn._compiler.ir import Argument, Kind, Node, Number, Rows, TorchCall, Wanted
 from anyrnn._compiler.kinds import MIXES_ROWS
 from anyrnn._errors import NotFusable
 
@@ -30,16 +30,21 @@ def is_on_weights(name: str, kinds: Sequence[Kind]) -> bool:
     return Kind.SUMMED not in kinds or name in _LINEAR_IN_ONE or (is_derivative(name) and Kind.SUMMED not in kinds[1:])
 
 
-def _with_arguments(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], list[Node]]:
+def _with_arguments(batch: Batch, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], list[Node]]:
     nodes = []
 
-    def place(operand: Traced) -> Argument:
+    def place(operand: Any) -> Any:
+        if isinstance(operand, float):
+            if (derived := batch.markers.find(operand)) is None:
+                return operand
+            nodes.append(batch.number(derived))
+            return Number(len(nodes) - 1)
         if operand.lead != 1:
             raise NoKernel
         nodes.append(operand.node)
         return Argument(len(nodes) - 1, operand.shape, operand.axis)
 
-    args, kwargs = tree_map_only(Traced, place, (args, kwargs))
+    args, kwargs = tree_map_only((Traced, float), place, (args, kwargs))
     return args, kwargs, nodes
 
 
@@ -53,7 +58,7 @@ def _present(result: Any) -> list[tuple[int | None, Tensor]]:
 def on_weights(
     batch: Batch, func: Any, args: Any, kwargs: dict[str, Any], result: Any, kind: Kind | None = None
 ) -> list[Traced]:
-    args, kwargs, nodes = _with_arguments(args, kwargs)
+    args, kwargs, nodes = _with_arguments(batch, args, kwargs)
     lowered = []
     for position, fake in _present(result):
         node = batch.graph.torch_call(TorchCall(func, args, kwargs, position), nodes, fake.shape, fake.dtype, kind)
@@ -66,7 +71,7 @@ def on_rows(batch: Batch, func: Any, args: Any, kwargs: dict[str, Any], result: 
     names = [argument.name for argument in func._schema.arguments]
     _require_rows_untouched(args[0] if args else None, dict(zip(names, args), **kwargs))
     args, kwargs = tree_map(lambda item: _relative_to_rows(item, batch.rows), (args, kwargs))
-    args, kwargs, nodes = _with_arguments(args, kwargs)
+    args, kwargs, nodes = _with_arguments(batch, args, kwargs)
     # With this, the weights' gradients can wait until after the loop.
     args = tuple(Wanted(len(item)) if name == "output_mask" else item for name, item in zip(names, args))
     linear = func.namespace == "aten" and is_derivative(func.overloadpacket.__name__)

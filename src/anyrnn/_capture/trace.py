@@ -5,20 +5,25 @@ itself: anyrnn has no derivative rules of its own.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, disable_functional_mode
 from torch.autograd.grad_mode import _force_original_view_tracking
 
+from anyrnn import _tree
 from anyrnn._capture.interceptor import Interceptor
+from anyrnn._capture.numbers import Derived, Markers
 from anyrnn._capture.recorder import Recorder
 from anyrnn._capture.signature import Signature
 from anyrnn._capture.traced import Batch, Traced
-from anyrnn._cell.call import gradients, take_step
+from anyrnn._cell.call import gradients, graph_of, invoke, read_result, revealing
+from anyrnn._cell.record import Log, bridged
+from anyrnn._cell.replica import replicate
 from anyrnn._cell.samples import Slot
-from anyrnn._cell.sandbox import trial
+from anyrnn._cell.sandbox import Sandbox, recorded
+from anyrnn._cell.watch import Record
 from anyrnn._compiler.graph import Graph
 from anyrnn._compiler.ir import Argument, Kind, Node, Step, TorchCall
 from anyrnn._errors import NotFusable, dtype_name, first_line
@@ -30,33 +35,39 @@ class Trace(NamedTuple):
     step: Step
     output_structure: Structure
     output_slots: tuple[Slot, ...]
-    weights_read: tuple[int, ...]  # positions among the cell's tensors
+    tensors_read: tuple[int, ...]  # positions among the record's weights
+    derived: tuple[Derived, ...]
+    rows: int
+    log: Log
+    numbers: dict[int, Any]  # what the cell passed for the record's, by their positions
 
 
-def trace(cell: nn.Module, weights: dict[str, Tensor], signature: Signature, rows: int) -> Trace:
-    counts = {"weights": len(weights), "inputs": len(signature.inputs)}
-    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device, counts), signature.on_gpu)
+def trace(cell: nn.Module, record: Record, signature: Signature, rows: int, free: Sequence[int], seed: int) -> Trace:
+    weights = record.weights
+    markers = Markers(record.log.numbers, free, len(weights), seed)
+    counts = {"weights": markers.end, "inputs": len(signature.inputs)}
+    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device, counts, markers), signature.on_gpu)
     tracer = _Tracer(recorder, signature)
-    stand_ins: dict[int, Tensor] = {}
     try:
         with recorder, FunctionalTensorMode():
-            for position, (weight, needed) in enumerate(zip(weights.values(), signature.weights_need_grad)):
-                stand_ins[id(weight)] = tracer.input("weights", position, Slot.of(weight, 0), needed)
-        with trial(cell, lambda tensor: stand_ins.get(id(tensor), tensor)) as run:
-            # A tensor outside the replica can be swapped op by op, but `Function.apply` would lose its gradient.
-            outside = {
-                key: fake for key, fake in stand_ins.items() if key not in run.swapped and not fake.requires_grad
-            }
-            # Otherwise the gradient of a write to a view is spelled with `as_strided`.
-            with recorder, FunctionalTensorMode(), _force_original_view_tracking(True):
-                interceptor = Interceptor(recorder, outside, signature.on_gpu)
-                result = tracer.run(run.cell, dict(zip(weights, stand_ins.values())), interceptor)
+            stand_ins = [
+                tracer.input("weights", position, Slot.of(weight, 0), needed)
+                for position, (weight, needed) in enumerate(zip(weights, signature.weights_need_grad))
+            ]
+        # The interceptor swaps op by op what a replica cannot hold, such as a global.
+        swaps = dict(zip(map(id, weights), stand_ins))
+        replica = replicate(cell, lambda tensor: swaps.get(id(tensor), tensor))
+        interceptor = Interceptor(recorder, record.log, stand_ins, tracer.admit, markers.values, signature.on_gpu)
+        opaque = record.snapshot is not None and record.snapshot.opaque
+        # Without view tracking, the gradient of a write to a view is spelled with `as_strided`.
+        with Sandbox(replica), recorder, FunctionalTensorMode(), bridged(opaque), _force_original_view_tracking(True):
+            result = tracer.run(replica, list(zip(record.weight_names(cell), stand_ins)), interceptor)
     except NotFusable as refusal:
         raise recorder.refusal or refusal from None
     except Exception as error:
         raise recorder.refuse("the code", f"cannot be traced ({first_line(error)})") from error
-    if recorder.refusal or run.effect:
-        raise recorder.refusal or NotFusable(run.effect)
+    if recorder.refusal:
+        raise recorder.refusal
     return result
 
 
@@ -113,9 +124,14 @@ class _Tracer:
     def _nodes(self, stand_ins: Sequence[Tensor]) -> list[Node]:
         return [self._inputs[id(stand_in)][1] for stand_in in stand_ins]
 
-    def run(self, cell: nn.Module, named_weights: dict[str, Tensor], interceptor: Interceptor) -> Trace:
-        signature = self._signature
-        weights = list(named_weights.values())
+    def admit(self, tensor: Tensor) -> None:
+        """Of a tensor that the step has neither been given nor made by a call to torch."""
+        if isinstance(tensor, FunctionalTensor) and (tensor.requires_grad or self._recorder.is_per_row(tensor)):
+            raise NotFusable("it computes in code that cannot be watched, such as TorchScript that it finds by name")
+
+    def run(self, cell: nn.Module, named_weights: list[tuple[str, Tensor]], interceptor: Interceptor) -> Trace:
+        signature, form = self._signature, self._signature.form
+        weights = [weight for _, weight in named_weights]
         inputs = [
             self.input("inputs", position, slot, needed)
             for position, (slot, needed) in enumerate(zip(signature.inputs, signature.inputs_need_grad))
@@ -124,8 +140,16 @@ class _Tracer:
             self.input("state", position, slot, signature.differentiable and slot.dtype.is_floating_point)
             for position, slot in enumerate(signature.state)
         ]
-        with signature.casting(), interceptor:
-            stepped = take_step(cell, signature.form, inputs, state)
+        # The cell may work on these in place.
+        given = [[leaf.clone() for leaf in leaves] for leaves in (inputs, state)]
+        interceptor.give(given[0] + given[1])
+        with signature.casting(), recorded(interceptor):
+            result = invoke(cell, form, given[0], _tree.unflatten(form.state, given[1]))
+        leaves, structure = _tree.flatten(result, "the cell's result")
+        leaves = interceptor.as_read(leaves)
+        stepped = revealing(read_result(_tree.unflatten(structure, leaves), form, inputs, state), form, state)
+        interceptor.follow_backwards(interceptor.close(leaves, structure))
+        _require_all_sources(leaves, [*weights, *inputs, *state])
         state_names = signature.form.state_names()
         for name, old, new in zip(state_names, state, stepped.state):
             if (old.dtype, old.device) != (new.dtype, new.device):
@@ -142,7 +166,7 @@ class _Tracer:
             for position, (leaf, wanted) in enumerate(zip(leaves, models))
         ]
         sources = [*weights, *inputs, *state]
-        names = [*named_weights, *signature.form.input_names(), *state_names]
+        names = [*(name for name, _ in named_weights), *signature.form.input_names(), *state_names]
         grads = [
             None
             if grad is None
@@ -172,4 +196,14 @@ class _Tracer:
             context=self._nodes(inputs[len(inputs) - signature.constants :]),
             noise=self._batch.noise,
         )
-        return Trace(self._batch.graph, step, stepped.structure, tuple(map(Slot.of, stepped.outputs)), read)
+        slots, batch = tuple(map(Slot.of, stepped.outputs)), self._batch
+        derived, log = tuple(sorted(batch.markers.used)), interceptor.log
+        return Trace(batch.graph, step, stepped.structure, slots, read, derived, batch.rows, log, interceptor.numbers)
+
+
+def _require_all_sources(results: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    known = set(map(id, sources))
+    if any(id(node.variable) not in known for node in graph_of(results) if hasattr(node, "variable")):
+        raise NotFusable(
+            "it passes a custom Function a tensor that requires grad and that no module or closure of its own holds"
+        )

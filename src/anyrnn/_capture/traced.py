@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from anyrnn._capture.numbers import Derived, Markers
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Check, Draw, Kind, Node, Shape, TorchCall
+from anyrnn._compiler.ir import Argument, Check, Draw, Kind, Node, Shape, TorchCall
 from anyrnn._compiler.kinds import MIXES_ROWS
 from anyrnn._compiler.ops import REDUCTIONS
 from anyrnn._compiler.time import is_wide
@@ -29,7 +30,22 @@ class Batch:
     rows: int
     device: torch.device
     counts: dict[str, int]  # of the weights and of the inputs
+    markers: Markers
     noise: list[Draw] = field(default_factory=list)
+
+    def number(self, derived: Derived) -> Node:
+        return self.graph.input("weights", derived.position, (), torch.float64)
+
+    def const(self, value: float, shape: Shape, dtype: torch.dtype, kind: Kind = Kind.SHARED) -> Node:
+        """A weight, if the value follows from a number that changes."""
+        graph, derived = self.graph, self.markers.find(value)
+        if derived is None:
+            return graph.const(value, shape, dtype, kind)
+        if not dtype.is_floating_point:
+            raise NotFusable("rounds a number that changes")
+        call = TorchCall(torch.ops.aten._to_copy.default, (Argument(0, ()),), {"dtype": dtype, "device": self.device})
+        node = graph.view(graph.torch_call(call, [self.number(derived)], (), dtype), Layout(shape, (0,) * len(shape)))
+        return graph.for_each_row(node) if kind is Kind.ROW else node
 
     def split(self, shape: Sequence[int]) -> tuple[Shape, int | None]:
         """A tensor's shape as that of one row, and its row axis."""
@@ -41,9 +57,7 @@ class Batch:
 
     def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> "Traced":
         shape, axis = self.split(shape)
-        return Traced(
-            self, self.graph.const(value, shape, dtype, Kind.SHARED if axis is None else Kind.ROW), shape, axis
-        )
+        return Traced(self, self.const(value, shape, dtype, Kind.SHARED if axis is None else Kind.ROW), shape, axis)
 
 
 @dataclass(frozen=True)
@@ -190,7 +204,7 @@ def pointwise(op: str, *operands: Any, dtype: torch.dtype | None = None) -> Trac
     nodes = []
     for position, operand in enumerate(operands):
         if not isinstance(operand, Traced):
-            nodes.append(batch.graph.const(operand, shape, dtype))
+            nodes.append(batch.const(operand, shape, dtype))
             continue
         node = operand.to(torch.bool if op == "where" and position == 0 else dtype).expand(full_shape).node
         # A weight stays shared, so that nothing holds a copy of it for each row.

@@ -21,6 +21,8 @@ class Form(NamedTuple):
     state: Structure
     # The output becomes `(output, state)`, with the state that the step began from and no gradient through it.
     reveals_state: bool = False
+    # The loop gives the cell all rows at every step, also those that do not take it.
+    keeps_places: bool = False
 
     def input_names(self) -> list[str]:
         return _tree.paths(self.x, "x") + _tree.paths(self.context, "context")
@@ -66,7 +68,10 @@ def invoke(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Any) ->
 def take_step(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
     """The cell gets copies, so one that works in place changes neither the caller's tensors nor earlier outputs."""
     given = _tree.unflatten(form.state, _copies(state))
-    stepped = _read(invoke(cell, form, _copies(inputs), given), form, inputs, state)
+    return revealing(read_result(invoke(cell, form, _copies(inputs), given), form, inputs, state), form, state)
+
+
+def revealing(stepped: Stepped, form: Form, state: Sequence[Tensor]) -> Stepped:
     if not form.reveals_state:
         return stepped
     outputs = stepped.outputs + [leaf.detach() for leaf in state]
@@ -77,7 +82,7 @@ def stepper(cell: nn.Module, form: Form) -> Step:
     """`take_step` for a loop. Most cells nest nothing but a tuple of state, and so need no walk over trees."""
     single, contiguous = form.state == _tree.LEAF, torch.contiguous_format
     flat = single or (form.state.kind is tuple and set(form.state.children) == {_tree.LEAF})
-    if not flat or form != Form(_tree.LEAF, _tree.NOTHING, form.state):
+    if not flat or (form.x, form.context, form.reveals_state) != (_tree.LEAF, _tree.NOTHING, False):
         return functools.partial(take_step, cell, form)
 
     def step(inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
@@ -89,7 +94,7 @@ def stepper(cell: nn.Module, form: Form) -> Step:
             following = result[1:] if single else result[1]
             if _follows(following, state) and output.shape[:1] == inputs[0].shape[:1]:
                 return Stepped([output], _tree.LEAF, [*following])
-        return _read(result, form, inputs, state)
+        return read_result(result, form, inputs, state)
 
     return step
 
@@ -103,7 +108,7 @@ def _follows(leaves: Any, state: Sequence[Tensor]) -> bool:
     return True
 
 
-def _read(result: Any, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
+def read_result(result: Any, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Stepped:
     # No result fits both forms: a state cannot nest like a pair that holds itself.
     if (following := _as_state(result, form, state)) is not None:
         return Stepped(_tree.flatten(result, "the cell's result")[0][:1], _tree.LEAF, following)

@@ -10,6 +10,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from anyrnn._cell.replica import replicate
+from anyrnn._cell.snapshot import Snapshot
 
 
 def is_caching() -> bool:
@@ -52,7 +53,12 @@ def with_weights_derived(cell: nn.Module) -> nn.Module | None:
 
     It lacks what they are derived from, so that a step that would swap those fails, and is left to the loop.
     """
-    modules = list(cell.modules())
+    copies: dict[int, Any] = {}
+    reached = Snapshot(cell).modules
+    if not is_caching() and not any(map(_pure_hooks, (*cell.modules(), *reached))):
+        return None
+    replicate(cell, lambda tensor: tensor, copies)
+    modules = [module for module in dict.fromkeys([*cell.modules(), *reached]) if id(module) in copies]
     hooks = list(map(_pure_hooks, modules))
     cached = [is_caching() and parametrize.is_parametrized(module) for module in modules]
     if not any(hooks) and not any(cached):
@@ -60,15 +66,17 @@ def with_weights_derived(cell: nn.Module) -> nn.Module | None:
     for module, own in zip(modules, hooks):
         for hook in own.values():
             hook(module, ())
-    replica = replicate(cell, lambda tensor: tensor)
-    for module, copy, own, is_cached in zip(modules, list(replica.modules()), hooks, cached):
+    copies.clear()
+    replica = replicate(cell, lambda tensor: tensor, copies)
+    for module, own, is_cached in zip(modules, hooks, cached):
+        copy = copies[id(module)]
         for key in own:
             name, sources = _derives(copy._forward_pre_hooks.pop(key)) or ("", [])
             copy._parameters[name] = vars(copy).pop(name)
             for source in sources:
                 copy._parameters.pop(source, None)
         if is_cached:
-            names = list(copy._modules.pop("parametrizations")._modules)  # type: ignore[union-attr]
+            names = list(copy._modules.pop("parametrizations")._modules)
             copy.__class__ = parametrize.type_before_parametrizations(module)
             copy._parameters.update({name: getattr(module, name) for name in names})
     return replica

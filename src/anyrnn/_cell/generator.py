@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from anyrnn._cell.stowed import from_bytes, to_bytes
+
 
 def devices_of(tensors: Iterable[Tensor]) -> list[torch.device]:
     """Where a module with these tensors may draw. It may have none, so every GPU counts once torch has started them."""
@@ -26,6 +28,18 @@ def set_random_state(device: torch.device, state: Tensor) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+def get_draws(generator: torch.Generator | torch.device) -> bytes:
+    """A device stands for its default generator."""
+    return to_bytes(random_state(generator) if isinstance(generator, torch.device) else generator.get_state())
+
+
+def set_draws(generator: torch.Generator | torch.device, draws: bytes) -> None:
+    if isinstance(generator, torch.device):
+        set_random_state(generator, from_bytes(draws))
+    else:
+        generator.set_state(from_bytes(draws))
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ class _Called(_Step):
         return y.squeeze(time), turn(state)
 
 
-class _Stack(_Step):
+class Stack(_Step):
     def __init__(self, layer: nn.RNNBase) -> None:
         super().__init__(layer)
         self.mode, self.dropout = layer.mode, layer.dropout if layer.training else 0.0
@@ -63,15 +63,15 @@ class _Stack(_Step):
 
 
 # These have their layers' names, which is what messages then call them.
-class LSTM(_Stack):
+class LSTM(Stack):
     pass
 
 
-class GRU(_Stack):
+class GRU(Stack):
     pass
 
 
-class RNN(_Stack):
+class RNN(Stack):
     pass
 
 

@@ -1,150 +1,134 @@
 """Questions about a cell that only a trial run can answer."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from anyrnn import _tree
 from anyrnn._cell.call import Form, Operands, Step, Stepped, invoke, is_pair, sketch, take_step
-from anyrnn._cell.rehearsal import rehearsed
+from anyrnn._cell.function import name_of
+from anyrnn._cell.record import Log, Recording
+from anyrnn._cell.replica import replicate
 from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
-from anyrnn._cell.sandbox import trial
+from anyrnn._cell.sandbox import MeetsHook, trial
+from anyrnn._cell.tokens import Tokens, first_tokens, made_up_tokens
 from anyrnn._errors import dtype_name, first_line
 from anyrnn._layout import Layout
-from anyrnn._tree import Structure
-
-# With two rows, `h, c = state` would also unpack a single tensor.
-ROWS = 3
 
 # What torch raises for arguments that do not fit. Anything else is the cell's own affair.
 MISFITS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
 
 _Result = TypeVar("_Result")
+Around = Callable[[Recording], contextlib.AbstractContextManager[object]]
 
 
-class ZeroState(NamedTuple):
-    structure: Structure
-    slots: tuple[Slot, ...]
+def check_fit(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> tuple[Stepped, list[Tensor]]:
+    """One step, with no effect on the cell, and the weights that it read. Raises if the arguments do not fit it."""
+
+    stepped, log = with_fitting_integers(
+        lambda sampler: try_fitting_step(cell, form, *some_tokens(operands, layout, sampler))
+    )
+    return stepped, log.weights
 
 
-def check_fit(cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> Stepped:
-    """One step, with no effect on the cell. Raises if the arguments do not fit it."""
+def try_fitting_step(
+    cell: nn.Module,
+    form: Form,
+    inputs: Sequence[Tensor],
+    state: Sequence[Tensor],
+    around: Around = contextlib.nullcontext,
+) -> tuple[Stepped, Log]:
+    """A trial whose failure is put in terms of scan's arguments."""
+    with _blaming(cell, form, inputs, state):
+        stepped, log = try_step(cell, form, inputs, state, around=around)
+        _require_not_unpacked(cell, form, inputs, state, stepped)
+        return stepped, log
 
-    def attempt(sampler: Sampler) -> Stepped:
-        inputs, state = first_tokens(operands, layout, sampler)
-        return try_out(cell, lambda replica: first_step(replica, form, inputs, state))
 
-    return with_fitting_integers(attempt)
-
-
-def first_tokens(
-    operands: Operands, layout: Layout, sampler: Sampler | None = None
-) -> tuple[list[Tensor], list[Tensor]]:
+def some_tokens(operands: Operands, layout: Layout, sampler: Sampler | None = None) -> Tokens:
     """The inputs and state for each row's first step, or made-up ones if no row takes any."""
-    if rows := np.flatnonzero(layout.counts()).tolist():
-        times, columns = (of[rows] for of in layout.first_steps())
-        inputs, state = [leaf[times, columns] for leaf in operands.inputs], [leaf[rows] for leaf in operands.state]
-    else:
-        sampler = sampler or Sampler()
-        inputs = [sampler.rows(Slot.of(leaf, 2), ROWS) for leaf in operands.inputs]
-        state = [sampler.rows(Slot.of(leaf), ROWS) for leaf in operands.state]
-    return inputs, state
+    tokens = first_tokens(operands.inputs, operands.state, layout)
+    return tokens or made_up_tokens(operands.inputs, operands.state, sampler or Sampler(), layout.rows)
 
 
-def try_out(cell: nn.Module, use: Callable[[nn.Module], _Result]) -> _Result:
+def try_step(
+    cell: nn.Module,
+    form: Form,
+    inputs: Sequence[Tensor],
+    state: Sequence[Tensor],
+    alike: bool = False,
+    around: Around = contextlib.nullcontext,
+) -> tuple[Stepped, Log]:
+    """`alike` is as for `Shield`. The step itself runs inside what `around` gives."""
+    recordings: list[Recording] = []
+
+    def recording() -> Recording:
+        recordings.append(Recording(alike=alike))
+        recordings[-1].give([*inputs, *state])
+        return recordings[-1]
+
+    def step(runnable: nn.Module) -> Stepped:
+        with around(recordings[-1]):
+            return take_step(runnable, form, inputs, state)
+
+    return try_out(cell, step, recording), recordings[-1].log
+
+
+def try_out(
+    cell: nn.Module, use: Callable[[nn.Module], _Result], recording: Callable[[], Recording] = Recording
+) -> _Result:
     """The user's hooks see a trial only if the cell cannot run without them."""
-    if any(module._forward_hooks or module._forward_pre_hooks for module in cell.modules()):
-        with contextlib.suppress(*MISFITS), trial(cell, Sampler().weight) as run, rehearsed():
-            for module in run.cell.modules():
-                module._forward_hooks.clear()
-                module._forward_pre_hooks.clear()
-            return use(run.cell)
-    with trial(cell, Sampler().weight) as run, rehearsed():
-        return use(run.cell)
+    with contextlib.suppress(MeetsHook), trial(cell, recording(), runs_hooks=False):
+        return use(cell)
+    copies: dict[int, object] = {}
+    replica = replicate(cell, lambda tensor: tensor, copies)
+    for module in copies.values():
+        if isinstance(module, nn.Module):
+            module._forward_hooks.clear()
+            module._forward_pre_hooks.clear()
+    with contextlib.suppress(*MISFITS, AttributeError), trial(replica, recording()):
+        return use(replica)
+    with trial(cell, recording()):
+        return use(cell)
 
 
 def first_step(
     cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor], step: Step | None = None
 ) -> Stepped:
     """A step whose failure is put in terms of scan's arguments. A loop passes its own `stepper`."""
-    try:
+    with _blaming(cell, form, inputs, state):
         stepped = step(inputs, state) if step else take_step(cell, form, inputs, state)
-        if form.state == _tree.LEAF and len(state[0]) == 2 and stepped.state[0] not in set(stepped.outputs):
-            _require_not_unpacked(cell, form, inputs, state)
+        _require_not_unpacked(cell, form, inputs, state, stepped)
         return stepped
+
+
+@contextlib.contextmanager
+def _blaming(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Iterator[None]:
+    try:
+        yield
     except MISFITS as error:
         if type(error) not in MISFITS:  # out of memory, or an exception class of the user's own
             raise
         raise _blame(cell, form, inputs, state, error) from error
 
 
-def _require_not_unpacked(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+def _require_not_unpacked(
+    cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor], stepped: Stepped
+) -> None:
     """A tensor of two rows passes for `(h, c)`, and then the next `(h, c)` passes for `(output, state)`."""
+    if form.state != _tree.LEAF or len(state[0]) != 2 or stepped.state[0] in set(stepped.outputs):
+        return
     three = [[leaf[[0, 1, 0]] for leaf in leaves] for leaves in (inputs, state)]
     try:
-        try_out(cell, lambda replica: take_step(replica, form, *three))
+        try_step(cell, form, three[0], three[1])
     except MISFITS as error:
         if "values to unpack" in str(error):
             raise
 
 
-def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot]) -> ZeroState:
-    """The state of a cell that has no `initial_state`, read from what `cell(x, None)` returns."""
-    return with_fitting_integers(lambda sampler: _find_zero_state(cell, form, inputs, sampler))
-
-
-def _find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Slot], sampler: Sampler) -> ZeroState:
-    samples = [sampler.rows(slot, ROWS) for slot in inputs]
-    name = type(cell).__name__
-    advice = f"give {name} a method initial_state(n) that returns the state of n rows, or pass state= (or set_state)"
-
-    def attempt(state: Any) -> Any:
-        return try_out(cell, lambda replica: invoke(replica, form, [leaf.clone() for leaf in samples], state))
-
-    try:
-        result = attempt(None)
-    except (*MISFITS, AttributeError) as error:
-        if misfit := _find_misfit(cell, form.input_names(), inputs):
-            raise misfit from error
-        x = _tree.unflatten(form.x, samples)
-        raise ValueError(
-            f"state is None and {name}(x, None) failed for x = {sketch(x)}, {ROWS} rows of one step "
-            f"({first_line(error)}); check the shape of x, which is [T, B, ...], or [N, ...] for step(), "
-            f"and if the cell needs a state, {advice}"
-        ) from error
-
-    readings = []
-    for candidate in [result, result[1]] if is_pair(result) else [result]:
-        try:
-            leaves, structure = _tree.flatten(candidate, "state")
-            if leaves and all(leaf.shape[:1] == (ROWS,) for leaf in leaves):
-                again = attempt(_tree.unflatten(structure, map(torch.zeros_like, leaves)))
-                if sketch(again) == sketch(result):
-                    readings.append((ZeroState(structure, tuple(map(Slot.of, leaves))), again))
-        except (*MISFITS, AttributeError, KeyError):
-            continue
-    if len(readings) != 1:
-        problem = "could be a state or (output, state)" if readings else "is no state that it takes back"
-        raise ValueError(f"state is None, and {name}(x, None) returns {sketch(result)}, which {problem}; {advice}")
-    zero_state, from_zeros = readings[0]
-    if not all(map(_alike, _tree.flatten(result, "state")[0], _tree.flatten(from_zeros, "state")[0])):
-        raise ValueError(f"state is None, and {name} does not treat a state of None as zeros; {advice}")
-    return zero_state
-
-
-def _alike(left: Tensor, right: Tensor) -> bool:
-    """Under vmap, which has no `allclose`, in all that it maps over."""
-    left, right = (side.to(torch.promote_types(side.dtype, torch.float32)) for side in (left, right))
-    near = (left - right).abs() <= 1e-6 + 1e-5 * torch.minimum(left.abs(), right.abs())
-    alike = near | (left == right) | (left.isnan() & right.isnan())
-    return left.is_meta or bool(torch.func.debug_unwrap(alike).all())
-
-
-def _find_misfit(cell: nn.Module, names: Sequence[str], slots: Sequence[Slot]) -> Exception | None:
+def find_misfit(cell: nn.Module, names: Sequence[str], slots: Sequence[Slot]) -> Exception | None:
     """Once a step has failed: an error for the argument whose device or dtype is not the weights'."""
     weights = [weight for weight in cell.parameters() if weight.is_floating_point()]
     if not weights:
@@ -168,22 +152,19 @@ def _find_misfit(cell: nn.Module, names: Sequence[str], slots: Sequence[Slot]) -
 def _blame(
     cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor], error: Exception
 ) -> Exception:
-    input_slots = [Slot.of(leaf) for leaf in inputs]
     names = form.input_names() + form.state_names()
-    if misfit := _find_misfit(cell, names, input_slots + [Slot.of(leaf) for leaf in state]):
+    if misfit := find_misfit(cell, names, [Slot.of(leaf) for leaf in (*inputs, *state)]):
         return misfit
     given = sketch(_tree.unflatten(form.state, state))
-    try:
-        zero_state = find_zero_state(cell, form, input_slots)
-        zeros = [slot.zeros(len(inputs[0])) for slot in zero_state.slots]
-        expected = sketch(_tree.unflatten(zero_state.structure, zeros))
-    except MISFITS:
-        expected = given
-    if expected != given:
-        return ValueError(f"state must be {expected} for this cell, but is {given}; pass None to start from zeros")
+    with contextlib.suppress(*MISFITS, AttributeError):
+        result = try_out(cell, lambda runnable: invoke(runnable, form, [leaf.clone() for leaf in inputs], None))
+        states = [sketch(result)] + ([sketch(result[1])] if is_pair(result) else [])
+        if given not in states:
+            expected = states[-1] if len(states) > 1 and not isinstance(result[1], Tensor) else states[0]
+            return ValueError(f"state must be {expected} for this cell, but is {given}; pass None to start from zeros")
     shown = ", ".join(f"{name} = {sketch(leaf)}" for name, leaf in zip(names, inputs))
     return ValueError(
-        f"{type(cell).__name__} failed on one step of {shown} with state = {given} ({first_line(error)}); "
+        f"{name_of(cell)} failed on one step of {shown} with state = {given} ({first_line(error)}); "
         "check that x is [T, B, ...] ([N, ...] for step) and state is [B, ...], "
         "with the sizes and dtypes that the cell expects"
     )

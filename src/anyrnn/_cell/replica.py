@@ -12,10 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+MAX_ITEMS = 1024
 
-def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Copies modules with their containers and closures, calling `swap` once for each tensor. The rest is shared."""
-    copies: dict[int, Any] = {}
+
+def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor], copies: dict[int, Any] | None = None) -> nn.Module:
+    """Copies modules with their containers and closures, calling `swap` once for each tensor. The rest is shared.
+
+    `copies` may say, by id, what is to stand for some objects, and then gets all the others.
+    """
+    given, copies = copies, dict(copies or {})
 
     def visit(value: Any) -> Any:
         if id(value) not in copies:
@@ -39,6 +44,8 @@ def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
                     weight if weight is None else weakref.ref(weight) for weight in module._flat_weights
                 ]
             return module
+        if isinstance(value, (dict, list, deque, tuple)) and _is_large_and_plain(value):
+            return value
         if isinstance(value, (dict, list, deque)):
             container = copies[id(value)] = copy.copy(value)
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -68,5 +75,15 @@ def replicate(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> nn.Module:
         return value
 
     replica: nn.Module = visit(cell)
+    if given is not None:
+        given.update(copies)
     copies.clear()  # the closures form a cycle, which would keep the tensors until the next collection
     return replica
+
+
+def _is_large_and_plain(container: Any) -> bool:
+    """Such as a vocabulary, or a dataset."""
+    if len(container) <= MAX_ITEMS:
+        return False
+    kinds = set(map(type, container.values() if isinstance(container, dict) else container))
+    return not any(issubclass(kind, (nn.Module, nn.Parameter)) for kind in kinds)

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+LARGE = 1 << 20
+_new_tuple = tuple.__new__  # a named tuple's own constructor is Python, and every call makes several
+
 _Result = TypeVar("_Result")
 
 
@@ -20,7 +23,7 @@ class Slot(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor, leading: int = 1) -> "Slot":
-        return Slot(tuple(tensor.shape[leading:]), tensor.dtype, tensor.device)
+        return _new_tuple(Slot, (tuple(tensor.shape)[leading:], tensor.dtype, tensor.device))
 
     def empty(self, rows: int) -> Tensor:
         return torch.empty((rows, *self.features), dtype=self.dtype, device=self.device)
@@ -57,10 +60,12 @@ class Sampler:
         return slot.zeros(count).fill_(self._integer)
 
     def weight(self, tensor: Tensor) -> Tensor:
-        """A copy with no zeros, because a weight that starts at zero would hide whatever it multiplies."""
-        copy = tensor.clone()
-        if copy.is_floating_point() and copy.layout is torch.strided:
-            copy = torch.where(
-                copy == 0, self._uniform(tuple(copy.shape), 0.05, 0.15).to(copy.device, copy.dtype), copy
-            )
-        return copy
+        """With no zeros, because a weight that starts at zero would hide whatever it multiplies. It may be the same."""
+        if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_meta:
+            return tensor.clone()
+        size = tensor.numel()
+        # A large weight has a few zeros by chance, and is not worth a copy for those.
+        if size > LARGE and not tensor.is_inference() and tensor.count_nonzero() > size // 2:
+            return tensor
+        filling = self._uniform(tuple(tensor.shape[-1:] if size > LARGE else tensor.shape), 0.05, 0.15)
+        return torch.where(tensor == 0, filling.to(tensor.device, tensor.dtype), tensor)

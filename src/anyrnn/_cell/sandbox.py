@@ -1,135 +1,142 @@
 """Trial runs of a cell that leave nothing behind, and that report what the cell tried to change."""
 
 import contextlib
-import pickle
-import types
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from anyrnn._cell.derived import uncached
-from anyrnn._cell.generator import devices_of, random_state, set_random_state
-from anyrnn._cell.replica import replicate
-from anyrnn._cell.stowed import from_bytes, to_bytes
-from anyrnn._cell.watch import Watch
+from anyrnn._cell.generator import devices_of, drawing_again, random_state
+from anyrnn._cell.holders import Holder, Kind
+from anyrnn._cell.record import Recording
+from anyrnn._cell.rehearsal import rehearsed
+from anyrnn._cell.snapshot import HOOKS, Irreversible, Snapshot
+from anyrnn._torch import below_others, function_modes, is_plain_context, without_saved_tensor_hooks
 
 DRAWS_IN_PYTHON = "it draws random numbers in Python; draw them with torch"
 
-_MISSING = object()
+Changes = list[tuple[Holder, list[Any]]]
 
 
-@dataclass
+class MeetsHook(Exception):
+    """Raised before the hook has run. Its argument is the module."""
+
+
+class Sandbox:
+    """On exit, takes back what was written to the objects of its snapshot, unless it has been told to `keep` that."""
+
+    def __init__(self, cell: nn.Module, runs_hooks: bool = True) -> None:
+        self.snapshot = Snapshot(cell)
+        self.changes: Changes = []  # after exit
+        self.keep = False
+        self._runs_hooks = runs_hooks
+        self._exits: list[Callable[[], Any]] = []
+        self._stopped: set[int] = set()
+        self._saved_generators = False
+
+    def __enter__(self) -> "Sandbox":
+        self._prepare()
+        self.snapshot.on_growth = self._prepare
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.snapshot.on_growth = None  # or the two would keep each other, and the cell, until the next collection
+        for leave in self._exits:
+            leave()
+        if not self.keep:
+            self.changes = self.snapshot.undo()
+
+    def _prepare(self) -> None:
+        snapshot = self.snapshot
+        if snapshot.iterator is not None:
+            raise Irreversible(f"it advances the iterator {snapshot.name_of(snapshot.iterator)}")
+        for module in () if self._runs_hooks else snapshot.hooked:
+            if id(module) not in self._stopped:
+                self._stopped.add(id(module))
+                self._exits.append(module.register_forward_pre_hook(_Stop(), prepend=True).remove)
+        if snapshot.reseeds and not self._saved_generators:
+            self._saved_generators = True
+            stack = contextlib.ExitStack()
+            for device in devices_of(snapshot.tensors):
+                stack.enter_context(drawing_again(device, random_state(device)))
+            for generator in snapshot.generators:
+                stack.callback(generator.set_state, generator.get_state())
+            self._exits.append(stack.close)
+
+    def effect(self, changes: Changes, written: list[Tensor]) -> str | None:
+        if written:
+            return f"it writes to {self.snapshot.name_of(written[0]) or 'a tensor'} as it runs"
+        for holder, keys in changes:
+            if holder.kind is Kind.GENERATOR:
+                return DRAWS_IN_PYTHON
+            return f"it writes to {self.snapshot.name_of(holder.owner, keys[0])} as it runs"
+        return None
+
+
+class _Stop:
+    """A module may have hooks and never be called, as a parent model is not."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __call__(self, module: nn.Module, _: Any) -> None:
+        if threading.get_ident() == self._thread and is_trial() and hook_kind(module):
+            raise MeetsHook(module)
+
+
+def hook_kind(module: nn.Module) -> str | None:
+    for name in HOOKS:
+        if any(not isinstance(hook, _Stop) for hook in list(getattr(module, name).values())):
+            return name[1:-1].replace("_", " ")
+    return None
+
+
+def is_trial() -> bool:
+    return torch._C._len_torch_function_stack() > 0 and any(isinstance(mode, Recording) for mode in function_modes())
+
+
+class recorded:
+    """Runs a step under a recording. What autocast caches, and a checkpoint around the call counts, is not its own."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._stack: contextlib.ExitStack | None = None
+
+    def __enter__(self) -> None:
+        if is_plain_context():  # as it nearly always is, and each generator here would be felt
+            torch._C._push_on_torch_function_stack(self._recording)
+            return
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            stack.enter_context(without_saved_tensor_hooks())
+            stack.enter_context(below_others(self._recording))
+            self._stack = stack.pop_all()
+
+    def __exit__(self, *_: object) -> None:
+        if self._stack is None:
+            torch._C._pop_torch_function_stack()
+        else:
+            self._stack.close()
+
+
 class Trial:
-    cell: nn.Module  # the replica
-    swapped: set[int]  # ids of the tensors that it holds copies of; a global is not among them
-    effect: str | None = None  # once the trial has ended: a side effect that the cell had
+    def __init__(self, sandbox: Sandbox, recording: Recording) -> None:
+        self.sandbox, self.recording, self.log = sandbox, recording, recording.log
+
+    @property
+    def effect(self) -> str | None:
+        """Once the trial has ended."""
+        return self.sandbox.effect(self.sandbox.changes, self.log.written)
 
 
 @contextlib.contextmanager
-def trial(cell: nn.Module, swap: Callable[[Tensor], Tensor]) -> Iterator[Trial]:
-    """A replica of the cell. On exit, random generators and whatever it wrote outside itself are put back."""
-    swapped: dict[int, Tensor] = {}
-
-    def swap_and_note(tensor: Tensor) -> Tensor:
-        return swapped.setdefault(id(tensor), swap(tensor))
-
-    run = Trial(replicate(cell, swap_and_note), set(swapped))
-    copies = set(map(id, swapped.values()))
-    watch = Watch(run.cell)
-    contents = [contents_of(value, keys) for _, value, keys in watch.mutables]
-    draws = [get_draws(generator) for generator in watch.generators]
-    outside = [
-        (name, tensor, tensor._version, tensor.detach().clone())
-        for name, tensor in watch.tensors.items()
-        if id(tensor) not in copies and not tensor.requires_grad and not tensor.is_inference()
-    ]
-    moments = {device: random_state(device) for device in devices_of(watch.tensors.values())}
-    try:
-        with uncached():
-            yield run
-    finally:
-        for device, moment in moments.items():
-            set_random_state(device, moment)
-        for (name, value, keys), before in zip(watch.mutables, contents):
-            if changed := put_back(value, keys, before):
-                part = changed[0] if isinstance(value, (dict, type)) else ""
-                run.effect = f"it writes to {'.'.join(filter(None, [name, str(part)]))} as it runs"
-        for name, tensor, version, values in outside:
-            if tensor._version != version:
-                tensor.copy_(values)
-                run.effect = f"it writes to the tensor {name} as it runs"
-        for generator, before_run in zip(watch.generators, draws):
-            if pickle.dumps(get_draws(generator)) != pickle.dumps(before_run):
-                set_draws(generator, before_run)
-                run.effect = run.effect if isinstance(generator, torch.Generator) else DRAWS_IN_PYTHON
-
-
-def put_back(value: Any, keys: tuple[str, ...] | None, before: dict[Any, Any]) -> list[Any]:
-    """Gives the keys that had changed."""
-    after = contents_of(value, keys)
-    if changed := [key for key in {**before, **after} if not _same(before, after, key)]:
-        _restore(value, before, changed)
-    return changed
-
-
-def contents_of(value: Any, keys: tuple[str, ...] | None) -> dict[Any, Any]:
-    if isinstance(value, types.CellType):
-        return {0: value.cell_contents}
-    if isinstance(value, np.ndarray):
-        return {0: value.copy()}
-    if isinstance(value, type):
-        return {key: item for key, item in vars(value).items() if not key.startswith("__")}
-    if isinstance(value, dict):
-        return dict(value) if keys is None else {key: value[key] for key in keys if key in value}
-    return dict(enumerate(value))
-
-
-def _same(before: dict[Any, Any], after: dict[Any, Any], key: Any) -> bool:
-    old, new = before.get(key, _MISSING), after.get(key, _MISSING)
-    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
-        return old is new or old.tobytes() == new.tobytes()
-    return old is new
-
-
-def _restore(value: Any, before: dict[Any, Any], changed: list[Any]) -> None:
-    if isinstance(value, types.CellType):
-        value.cell_contents = before[0]
-    elif isinstance(value, np.ndarray):
-        value[...] = before[0]
-    elif isinstance(value, type):
-        for key in changed:
-            setattr(value, key, before[key]) if key in before else delattr(value, key)
-    elif isinstance(value, dict):
-        for key in changed:
-            value.update({key: before[key]}) if key in before else value.pop(key)
-    else:
-        value.clear()
-        (value.update if isinstance(value, set) else value.extend)(before.values())
-
-
-def get_draws(generator: Any) -> Any:
-    """A device stands for its default generator."""
-    if isinstance(generator, torch.device):
-        return to_bytes(random_state(generator))
-    if isinstance(generator, torch.Generator):
-        return to_bytes(generator.get_state())
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
-
-
-def set_draws(generator: Any, draws: Any) -> None:
-    if isinstance(generator, torch.device):
-        set_random_state(generator, from_bytes(draws))
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(from_bytes(draws))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = draws
-    elif hasattr(generator, "set_state"):
-        generator.set_state(draws)
-    else:
-        generator.setstate(draws)
+def trial(cell: nn.Module, recording: Recording | None = None, runs_hooks: bool = True) -> Iterator[Trial]:
+    """For running the cell any number of times."""
+    recording = recording or Recording()
+    sandbox = Sandbox(cell, runs_hooks)
+    with sandbox, uncached(), recorded(recording), rehearsed(), sandbox.snapshot.learning():
+        yield Trial(sandbox, recording)

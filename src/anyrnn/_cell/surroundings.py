@@ -1,50 +1,112 @@
-"""What a module reads that no copy of it can own: globals, and objects such as a config."""
+"""What a module reads and writes that no copy of it can own: globals, a config, a dict of counters.
+
+A second run sets these very objects back to an earlier moment, and forward again afterwards.
+"""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from anyrnn._cell.sandbox import contents_of, put_back
-from anyrnn._cell.watch import Watch
+from anyrnn._cell.holders import Holder, Kind
+from anyrnn._cell.snapshot import Snapshot
+
+
+class _Prefix(NamedTuple):
+    """Of a list that has only grown, so that its moments share one copy."""
+
+    items: list[Any]
+    length: int
 
 
 class Surroundings:
-    def __init__(self, original: Watch, copy: Watch) -> None:
-        theirs = {id(value) for _, value, _ in original.mutables}
-        self._holders = [(value, keys) for _, value, keys in copy.mutables if id(value) in theirs]
-        self._contents = self._present()
-        shared = set(map(id, copy.tensors.values()))
-        self._tensors = [
-            (tensor, tensor.detach().clone()) for tensor in original.tensors.values() if id(tensor) in shared
+    def __init__(self, snapshot: Snapshot, owned: Container[int]) -> None:
+        """`owned` are the ids of the modules and tensors that the copy has its own of."""
+        self._snapshot, self._owned = snapshot, owned
+        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # with their values at the call
+        self._moments: list[dict[int, Any]] = [{}]  # by id: what differs from the call
+        self._grown: dict[int, list[Any]] = {}
+        self.changed: dict[int, Any] = {}  # by id: the objects that have differed at some moment
+        self.take_in()
+
+    def take_in(self) -> None:
+        """Whatever the snapshot has come to hold."""
+        for tensor in self._snapshot.tensors:
+            if id(tensor) not in self._owned and id(tensor) not in self._tensors and tensor.is_leaf:
+                self._tensors[id(tensor)] = tensor, tensor.detach().clone()
+
+    def holders(self) -> list[Holder]:
+        return [
+            holder
+            for holder in self._snapshot.holders.values()
+            if not (isinstance(holder.owner, nn.Module) and id(holder.owner) in self._owned)
         ]
 
-    def _present(self) -> list[dict[Any, Any]]:
-        return [contents_of(value, keys) for value, keys in self._holders]
+    def moment(self) -> tuple[int, dict[int, Any]]:
+        """A number for `as_at`, and the state of Python's generators, which is large enough to go to disk."""
+        moment, draws = {}, {}
+        for holder in self.holders():
+            if holder.kind is Kind.GENERATOR:
+                draws[id(holder.value)] = holder.present()
+            elif self._snapshot.changed_keys(holder):
+                moment[id(holder.value)] = self._kept(holder)
+                self.changed[id(holder.value)] = holder.value
+        for number, (tensor, copy) in self._tensors.items():
+            if not tensor.requires_grad and not same(tensor, copy):
+                moment[number] = tensor.detach().clone()
+        if moment:
+            self._moments.append(moment)
+        return len(self._moments) - 1 if moment else 0, draws
 
-    def _put_back(self, contents: list[dict[Any, Any]]) -> None:
-        for (value, keys), earlier in zip(self._holders, contents):
-            put_back(value, keys, earlier)
+    def _kept(self, holder: Holder) -> Any:
+        contents = holder.present()
+        if holder.kind is not Kind.SEQUENCE:
+            return _with_copies(contents, holder.contents)
+        items = self._grown.get(id(holder.value), [])
+        if not all(map(operator.is_, items, contents)):
+            items = []
+        items += contents[len(items) :]
+        self._grown[id(holder.value)] = items
+        return _Prefix(items, len(contents))
 
     @contextlib.contextmanager
-    def as_they_were(self) -> Iterator[None]:
-        """On exit they are as they are now, whatever has been done to them in between."""
-        present = self._present()
-        swapped = [
-            (tensor, copy) for tensor, copy in self._tensors if not tensor.requires_grad or not same(tensor, copy)
-        ]
-        values = [tensor.data for tensor, _ in swapped]
-        try:
-            self._put_back(self._contents)
-            for tensor, copy in swapped:
-                tensor.data = copy.clone()
+    def as_at(self, number: int, draws: dict[int, Any], prepare: Callable[[Holder, Any], Any]) -> Iterator[None]:
+        """On exit they are as they are now. `prepare` may put other tensors into what a changed holder gets."""
+        moment, snapshot = self._moments[number] | draws, self._snapshot
+        with contextlib.ExitStack() as stack:
+            for holder in self.holders():
+                then = moment.get(id(holder.value), holder.contents)
+                if id(holder.value) in self.changed:
+                    then = (
+                        then.items[: then.length] if isinstance(then, _Prefix) else _with_copies(then, holder.contents)
+                    )
+                    then = prepare(holder, then)
+                present = holder.present()
+                keys = [key for key in holder.changed(then) if snapshot.may_read(holder, key)]
+                stack.callback(self._put_forward, holder, present, keys)
+                if keys:
+                    holder.put_back(then, keys)
+            for key, (tensor, copy) in self._tensors.items():
+                then = moment.get(key, copy)
+                if key in moment or not same(tensor, then):
+                    stack.callback(setattr, tensor, "data", tensor.data)
+                    tensor.data = then.clone()
             yield
-        finally:
-            for (tensor, _), value in zip(swapped, values):
-                tensor.data = value
-            self._put_back(present)
+
+    def _put_forward(self, holder: Holder, present: Any, set_back: list[Any]) -> None:
+        if keys := [*set_back, *self._snapshot.changed_keys(holder, present)]:
+            holder.put_back(present, list(dict.fromkeys(keys)))
+
+
+def _with_copies(contents: Any, first: Any) -> Any:
+    """A tensor that a run has put into a dict may be changed in place by its later steps."""
+    if type(contents) is not dict:
+        return contents
+    new = {key: item for key, item in contents.items() if isinstance(item, Tensor) and item is not first.get(key)}
+    return contents | {key: item.detach().clone() for key, item in new.items()}
 
 
 @contextlib.contextmanager

@@ -1,12 +1,12 @@
 """A copy of a module that can run a stretch of its past again, with the same result and no effect on the original.
 
-A *moment* is what a stretch depends on beside its arguments and the weights: the random generators, and the
-numbers and tensors that the modules hold as attributes and may change as they run.
+A *moment* is what a stretch depends on beside its arguments and the weights: the random generators, what the modules
+hold as attributes, and their `Surroundings`.
 """
 
 import contextlib
+import copy
 import pickle
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,59 +16,115 @@ from torch.nn.utils import parametrize
 
 from anyrnn._cell.call import gradients, graph_of
 from anyrnn._cell.derived import is_caching, left_by_hooks, uncached
-from anyrnn._cell.generator import devices_of
+from anyrnn._cell.generator import devices_of, get_draws, set_draws
+from anyrnn._cell.holders import Holder
+from anyrnn._cell.record import tensors_in
 from anyrnn._cell.replica import replicate
-from anyrnn._cell.sandbox import get_draws, set_draws
+from anyrnn._cell.snapshot import ATOMS, MODULE_INTERNALS, Snapshot
+from anyrnn._cell.stored import Place, lost_gradient, places_of, refusing, with_floats
 from anyrnn._cell.stowed import Stowed, stow
 from anyrnn._cell.surroundings import Surroundings, same, without_gradient_hooks
-from anyrnn._cell.watch import Watch
+from anyrnn._cell.swapped import Swapping
 from anyrnn._errors import describe
 
 SMALL_BYTES = 64 << 10
 
 _NOTHING = torch.empty(0, 0, device="cpu")
-_Place = tuple[int, str]  # the number of a submodule, and the name of its attribute or buffer
 
 
 class Moment(NamedTuple):
-    draws: list[Any]
-    values: dict[_Place, Any]  # those that may differ from the twin's
+    draws: dict[Any, bytes]  # of torch's generators
+    values: dict[Place, Any]  # the modules' attributes that may differ from the twin's
+    surroundings: tuple[int, dict[int, Any]]
+
+
+class _Kept(NamedTuple):
+    """An attribute that stays in memory, since it may not go to disk."""
+
+    position: int
 
 
 class Twin:
     def __init__(self, module: nn.Module, copy_weights: bool) -> None:
         """Without `copy_weights`, the caller sees to it that the weights stay as they are."""
         _require_copyable(module)
-        self._module = module
+        self._module, self._snapshot = module, Snapshot(module, whole=True)
+        self._known = dict(_values(module))
+        named = set(map(id, self._snapshot.tensors))
+        # A large tensor that the step does not name may be a parent model's data.
+        attributes = {
+            id(value)
+            for value in self._known.values()
+            if isinstance(value, Tensor) and (id(value) in named or value.numel() <= SMALL_BYTES)
+        }
         self._own: dict[int, Tensor] = {}
-        originals: dict[int, Tensor] = {}
+        self._originals: list[Tensor] = []
+        self._buffers: list[Tensor] = []
 
         def stand_in(tensor: Tensor) -> Tensor:
-            originals[id(tensor)] = tensor
-            shared = not copy_weights and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
-            own = tensor.detach() if shared and not tensor.is_inference() else tensor.detach().clone()
-            return self._own.setdefault(id(tensor), own.requires_grad_(tensor.requires_grad))
+            is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+            if not is_weight and id(tensor) not in attributes:
+                return tensor
+            shared = is_weight and not copy_weights and not tensor.is_inference()
+            own = self._own[id(tensor)] = tensor.detach() if shared else tensor.detach().clone()
+            self._originals.append(tensor)
+            self._buffers += [] if is_weight else [own]
+            return own.requires_grad_(tensor.requires_grad)
 
-        self._base = replicate(module, stand_in)
-        watch = Watch(module)
-        originals.update({id(tensor): tensor for tensor in (*watch.tensors.values(), *module.parameters())})
-        self._originals = list(originals.values())
-        # All that a gradient can reach. What the twin cannot own, such as a global, stands for itself.
-        stale = left_by_hooks(module)
-        self.sources = [tensor for tensor in self._originals if tensor.requires_grad and id(tensor) not in stale]
-        self._stand_ins = [self._own.get(id(tensor), tensor) for tensor in self.sources]
-        fixed = {id(tensor) for tensor in self._originals if tensor.requires_grad or isinstance(tensor, nn.Parameter)}
-        self._buffers = [own for key, own in self._own.items() if key not in fixed]
-        self._surroundings = Surroundings(watch, Watch(self._base))
-        self._held, self._unwatched = watch.tensors, watch.obstacle is not None
-        self._known = dict(_values(module))
-        devices = devices_of(self._originals)
-        self._generators = [*watch.generators, *devices]
-        kinds = {device.type for device in devices}
+        self._copies: dict[int, Any] = {}
+        self._base = replicate(module, stand_in, self._copies)
+        modules = {number for number, part in self._copies.items() if isinstance(part, nn.Module)}
+        self._surroundings = Surroundings(self._snapshot, modules | self._own.keys())
+        self._devices = devices_of([*self._originals, *self._snapshot.tensors])
+        self._generators: dict[Any, tuple[Any, bytes]] = {}  # with their state at the call
+        self._take_in()
+        kinds = {device.type for device in self._devices}
         self._autocasts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
-        self._with_graph: set[_Place] = set()  # where a run leaves a tensor that has a graph
-        self._probes: dict[_Place, Tensor] = {}
-        self._graph_checked = False
+        self.sources: list[Tensor] = []  # all that a gradient can reach
+        self._stand_ins: list[Tensor] = []
+        self._objects: list[Any] = []
+        self._replaced: set[Place] = set()
+        self._with_graph: set[Place] | None = None  # where a run leaves a tensor that has a graph, if it leaves any
+        self._probes: dict[Place, list[Tensor]] = {}
+        self._running = self._base
+
+    def _take_in(self) -> None:
+        self._surroundings.take_in()
+        generators: list[Any] = [*self._devices, *self._snapshot.generators]
+        for generator in generators:
+            key = generator if isinstance(generator, torch.device) else id(generator)
+            self._generators.setdefault(key, (generator, get_draws(generator)))
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        """Around a first run of the module, which shows what else it reads."""
+        self._snapshot.on_growth = self._take_in
+        try:
+            with self._snapshot.learning():
+                self._take_in()
+                yield
+        finally:
+            self._snapshot.on_growth = None
+
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self._snapshot.hooked)
+
+    def choose_sources(self, read: Sequence[Tensor] | None = None) -> None:
+        """A tensor with a graph counts only if it is `read`, or else named and not replaced: that may be freed."""
+        named = [*self._snapshot.tensors, *(read or ())]
+        if read is None:
+            still_named = set(map(id, Snapshot(self._module, whole=True).tensors))
+            read = [tensor for tensor in named if id(tensor) in still_named]
+        found = [tensor for tensor in (*self._originals, *named, *self._module.parameters()) if tensor.is_leaf]
+        stale = left_by_hooks(self._module)
+        unique = {id(tensor): tensor for tensor in (*found, *read) if tensor.requires_grad and id(tensor) not in stale}
+        self.sources = list(unique.values())
+        # A leaf that the twin cannot own, such as a global, stands for itself.
+        for tensor in self.sources:
+            if id(tensor) not in self._own and not tensor.is_leaf:
+                self._own[id(tensor)] = tensor.detach().requires_grad_()
+        self._stand_ins = [self._own.get(id(tensor), tensor) for tensor in self.sources]
 
     @contextlib.contextmanager
     def _casting(self, as_then: bool) -> Iterator[None]:
@@ -81,21 +137,29 @@ class Twin:
 
     def moment(self, module: nn.Module) -> Moment:
         """The present of the original, or of what `at` gave."""
-        values = {}
+        values: dict[Place, Any] = {}
         for place, value in _values(module):
             known = self._known.get(place, self)
-            if not isinstance(value, Tensor):
-                if value is not known:
-                    values[place] = value
-            elif not value.requires_grad and not same(value, self._own.get(id(known), _NOTHING)):
-                values[place] = stow(value)
-        return Moment(list(map(get_draws, self._generators)), values)
+            if isinstance(value, Tensor):
+                is_shared = value is known and id(known) not in self._own
+                if not (value.requires_grad or is_shared or same(value, self._own.get(id(known), _NOTHING))):
+                    values[place] = stow(value)
+            elif type(value) in ATOMS:
+                values |= {} if value is known else {place: value}
+            elif value is not known and (module is self._module or place in self._replaced):
+                self._objects.append(_shallow_copy(value))
+                self._replaced.add(place)
+                values[place] = _Kept(len(self._objects) - 1)
+        return Moment(self._draws(), values, self._surroundings.moment())
+
+    def _draws(self) -> dict[Any, bytes]:
+        return {key: get_draws(generator) for key, (generator, _) in self._generators.items()}
 
     def moment_bytes(self) -> int:
         """Counts the small buffers, such as running means, which are the ones that tend to change."""
         tensors = [value for value in self._known.values() if isinstance(value, Tensor) and not value.requires_grad]
-        draws = list(map(get_draws, self._generators))
-        return len(pickle.dumps(draws)) + sum(tensor.nbytes + 512 for tensor in tensors if tensor.nbytes <= SMALL_BYTES)
+        draws = len(pickle.dumps((self._draws(), self._surroundings.moment())))
+        return draws + sum(tensor.nbytes + 512 for tensor in tensors if tensor.nbytes <= SMALL_BYTES)
 
     def changed_weight(self) -> Tensor | None:
         """With `copy_weights`: one that no longer equals its copy."""
@@ -113,76 +177,136 @@ class Twin:
                 weights[position] = source
             else:
                 swaps[id(stand_in)] = stand_in.detach() + (weights[position] - weights[position].detach())
-        replica = replicate(self._base, lambda tensor: swaps.get(id(tensor), tensor))
+        # What forward has changed is set back in itself, and so is not the twin's own.
+        changed = self._surroundings.changed
+        copies = {id(self._copies[key]): value for key, value in changed.items() if key in self._copies}
+        self._running = replica = replicate(self._base, lambda tensor: swaps.get(id(tensor), tensor), dict(copies))
         modules, self._probes = list(replica.modules()), {}
         for place, value in moment.values.items():
-            if isinstance(value, (Stowed, Tensor)):
+            if isinstance(value, _Kept):
+                value = _shallow_copy(self._objects[value.position])
+            elif isinstance(value, (Stowed, Tensor)):
                 value = value.tensor() if isinstance(value, Stowed) else value.clone()
-                if grad and place in self._with_graph and value.is_floating_point():
-                    self._probes[place] = value.requires_grad_()
-                    with torch.enable_grad():
-                        value = value.clone()  # which may be changed in place
-            module, name = modules[place[0]], place[1]
-            (module._buffers if name in module._buffers else vars(module))[name] = value
-        present = list(map(get_draws, self._generators))
+            _set(modules[place.holder], place.key, self._probed(place, value) if grad else value)
+        unheld = {
+            id(source): swaps.get(id(stand_in), stand_in)
+            for source, stand_in in zip(self.sources, self._stand_ins)
+            if stand_in is not source and (copies or id(source) not in self._copies or not source.is_leaf)
+        }
+
+        def prepare(holder: Holder, contents: Any) -> Any:
+            for place, key, item in places_of(holder, contents) if grad and self._with_graph else ():
+                contents[key] = self._probed(place, item)
+            return contents
+
+        present = self._draws()
         try:
-            list(map(set_draws, self._generators, moment.draws))
+            self._set_draws(moment.draws)
             with (
-                self._surroundings.as_they_were(),
+                self._surroundings.as_at(*moment.surroundings, prepare),
                 uncached(),
                 torch.set_grad_enabled(grad),
                 self._casting(True),
+                Swapping(unheld) if unheld else contextlib.nullcontext(),
             ):
                 yield replica
         finally:
-            list(map(set_draws, self._generators, present))
+            self._set_draws(present)
 
-    def rehearse(self, run_first: Callable[[], nn.Module]) -> None:
-        """After forward: if that left new tensors on the module, finds out which would have had a graph.
+    def _set_draws(self, draws: dict[Any, bytes]) -> None:
+        for key, (generator, first) in self._generators.items():
+            set_draws(generator, draws.get(key, first))
 
-        `run_first` runs the first stretch inside `at`, with grad, and gives the copy that it used.
-        """
-        held = set(map(id, self._held.values()))
-        if all(id(tensor) in held for tensor in Watch(self._module).tensors.values()):
+    def _probed(self, place: Place, value: Any) -> Any:
+        """Where an earlier stretch would have left a graph, a gradient that arrives is noticed."""
+
+        def probe(tensor: Tensor) -> Tensor:
+            self._probes.setdefault(place, []).append(leaf := tensor.detach().requires_grad_())
+            with torch.enable_grad():
+                return leaf.clone()  # which may be changed in place
+
+        return with_floats(probe, value) if place in (self._with_graph or ()) else value
+
+    def _stores(self, module: nn.Module) -> Iterator[tuple[Place, Any]]:
+        yield from _values(module)
+        for holder in self._surroundings.holders():
+            if self._snapshot.changed_keys(holder):
+                yield from ((place, item) for place, _, item in places_of(holder, holder.present()))
+
+    def _graph_places(self) -> set[Place]:
+        """Inside `at`."""
+        weights = {id(tensor) for tensor in (*self.sources, *self._snapshot.tensors) if not tensor.is_leaf}
+        return {
+            place
+            for place, value in self._stores(self._running)
+            if any(leaf.grad_fn and id(leaf) not in weights for leaf in tensors_in(value))
+        }
+
+    def _name(self, place: Place) -> str:
+        if place.holder in self._snapshot.holders:
+            return self._snapshot.name_of(self._snapshot.holders[place.holder].owner, place.key or "")
+        return f"{list(self._module.named_modules())[place.holder][0]}.{place.key}".removeprefix(".")
+
+    def finish(self, first: Moment, run_first: Callable[[nn.Module], object]) -> None:
+        """If forward has stored tensors, runs its first stretch to find those that would have had a graph."""
+        present, held = self.moment(self._module), set(map(id, self._snapshot.tensors))
+        stored = [value for value in present.values.values() if isinstance(value, (Stowed, Tensor, _Kept))]
+        if not stored and all(
+            id(leaf) in held or leaf is self._known.get(place)
+            for place, value in self._stores(self._module)
+            if value is not self._known.get(place)
+            for leaf in tensors_in(value)
+        ):
             return
-        replica = run_first()
-        self._with_graph = {place for place, value in _values(replica) if isinstance(value, Tensor) and value.grad_fn}
-        for name, tensor in Watch(replica).tensors.items():
-            # One that had a graph before is a weight that a hook computes, as under pruning.
-            if tensor.grad_fn and not (name in self._held and self._held[name].grad_fn):
-                warnings.warn(
-                    "anyrnn runs forward without a graph under memory= and in fold, so the tensor that the model "
-                    f"stores in {name} has no gradient. To train on it, return it as an output, or from fold's loss; "
-                    "otherwise detach it.",
-                    stacklevel=2,
-                )
-                return
+        with self.at(first, grad=True) as replica:
+            run_first(replica)
+            self._with_graph = self._graph_places()
+        modules = list(self._module.modules())
+        for place, value in _values(self._module):
+            if place in self._with_graph:
+                _set(modules[place.holder], place.key, refusing(value, self._name(place)))
+        for holder in self._surroundings.holders():
+            contents = holder.present()
+            for place, key, item in places_of(holder, contents):
+                if place in self._with_graph:
+                    contents[key] = refusing(item, self._name(place))
+            if keys := holder.changed(contents):
+                holder.put_back(contents, keys)
 
     def gradients(
         self, results: Sequence[Tensor], upstream: Sequence[Tensor | None], own: Sequence[Tensor]
     ) -> tuple[list[Tensor | None], list[Tensor | None]]:
         """Of the sources, and of the caller's own tensors, inside the `at` that made the results."""
-        wanted = [*self._stand_ins, *own, *self._probes.values()]
-        if self._unwatched or not self._graph_checked:
-            _require_no_other_leaves(results, wanted)
+        probes = [(place, leaf) for place, leaves in self._probes.items() for leaf in leaves]
+        wanted = [*self._stand_ins, *own, *(leaf for _, leaf in probes)]
+        _require_no_other_leaves(results, wanted)
+        if self._with_graph is not None and (late := self._graph_places() - self._with_graph):
+            raise lost_gradient(self._name(late.pop()))
         with without_gradient_hooks(self._stand_ins), torch.no_grad(), self._casting(False):
             grads = gradients(results, upstream, wanted)
-        for (_, name), grad in zip(self._probes, grads[len(self._stand_ins) + len(own) :]):
+        for (place, _), grad in zip(probes, grads[len(self._stand_ins) + len(own) :]):
             if grad is not None:
                 raise RuntimeError(
-                    f"the model keeps a tensor with a graph in its attribute {name} from one step to a later one, and "
+                    f"the model keeps a tensor with a graph in {self._name(place)} from one step to a later one, and "
                     "that gradient cannot be recomputed; carry it in the state, or compute it anew at each step"
                 )
-        self._graph_checked = True
         return grads[: len(self._stand_ins)], grads[len(self._stand_ins) :][: len(own)]
 
 
-def _values(module: nn.Module) -> Iterator[tuple[_Place, Any]]:
+def _values(module: nn.Module) -> Iterator[tuple[Place, Any]]:
     for number, part in enumerate(module.modules()):
         if not isinstance(part, torch.jit.ScriptModule):
             for name, value in (*vars(part).items(), *part._buffers.items()):
-                if value is None or isinstance(value, (int, float, str, Tensor)):
-                    yield (number, name), value
+                if name not in MODULE_INTERNALS:
+                    yield Place(number, name), value
+
+
+def _set(module: nn.Module, name: Any, value: Any) -> None:
+    (module._buffers if name in module._buffers else vars(module))[name] = value
+
+
+def _shallow_copy(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, (list, dict, set)) else value
 
 
 def _require_copyable(module: nn.Module) -> None:
@@ -207,5 +331,5 @@ def _require_no_other_leaves(results: Sequence[Tensor], wanted: Sequence[Tensor]
         if leaf is not None and id(leaf) not in known and leaf.is_leaf:
             raise RuntimeError(
                 f"the model reads a tensor that requires grad, {describe(leaf)}, from a place where anyrnn cannot find "
-                "it, so its gradient would be lost; make it a parameter of the module"
+                "it, so its gradient would be lost; make it a parameter of the module, or read it at the first step too"
             )

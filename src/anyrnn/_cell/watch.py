@@ -1,302 +1,271 @@
-"""Guards: everything in Python that a cell's step may depend on, as one fast generated check.
+"""Runs one real step before each call, to learn what the cell computes now. Its record is the key of the kernel.
 
-The walk starts at each module's `forward` and follows, to a fixed point, the attribute names, globals and
-closures that the reachable code mentions. It writes one line of Python for each value it meets. The lines
-compare structure and values, never the identity of the cell or its tensors, so one guard serves every equal
-cell and keeps none alive. A check costs about 2 microseconds for each module.
+The step must be the same at every time, and so change nothing. When a cell's settings or its record are new, or it
+did change something, a second step follows. If that one records the same and changes nothing more, the first has only
+filled a cache. Otherwise both are taken back, and the cell is one for the loop.
 """
 
-import enum
-import functools
-import os
-import random
-import sys
-import types
-from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any
+import contextlib
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from anyrnn._cell import opaque
-from anyrnn._cell.code import is_library, package_of, reads
-
-Guard = Callable[[nn.Module], list[Tensor] | str]
-
-MAX_CHECKS = 5000
-MAX_ARRAY_BYTES = 1 << 20
-
-_ATOMS = (int, float, complex, str, bytes, range, slice, frozenset, np.generic, torch.device)
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_CALLED_BY_TORCH = {"forward", "backward", "setup_context", "training"}
-_CALLED_BY_SYNTAX = {"__call__", "__getitem__", "__getattr__", "__iter__", "__contains__", "__len__", "__float__"}
-_CALLED_ON_CREATION = {"__init__", "__new__", "__setstate__", "__init_subclass__"}
-_READS_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
+from anyrnn import _tree
+from anyrnn._cell.call import Form, invoke, read_result
+from anyrnn._cell.derived import is_caching, uncached
+from anyrnn._cell.record import Key, Log, Recording, bridged, has_values, mapped
+from anyrnn._cell.replay import Differs, Replay, Script, blank
+from anyrnn._cell.sandbox import MeetsHook, Sandbox, hook_kind, recorded
+from anyrnn._cell.shield import Draws
+from anyrnn._cell.snapshot import Irreversible, Snapshot, switches_of
+from anyrnn._errors import first_line
 
 
-class _TooMuch(Exception):
-    pass
+@dataclass(slots=True)
+class Record:
+    key: Hashable  # all but the numbers
+    log: Log
+    rows: int
+    obstacle: str | None = None  # why only the loop can run this step
+    snapshot: Snapshot | None = None  # none for torch's own cells, which are not watched
+    result: Any = None  # as the cell gave it, without a graph
+    error: Exception | None = None  # that the step raised
+    effects: tuple[int, str] | None = None  # as `Watching.avoid` takes them
+    met_hook: bool = False
+    is_replayed: bool = False  # so its result has no values
+    sealed: bool = False  # neither the cell nor the values of its weights can change
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return self.log.weights
+
+    def weight_names(self, cell: nn.Module) -> list[str]:
+        return names_of(self.weights, cell, self.snapshot)
 
 
-class Watch:
-    """What one walk over a cell found."""
+def names_of(weights: Sequence[Tensor], cell: nn.Module, snapshot: Snapshot | None) -> list[str]:
+    """As in the cell's `state_dict`, or else as its code reaches them."""
+    own = {id(tensor): name for name, tensor in (*cell.named_parameters(), *cell.named_buffers())}
+    names = [own.get(id(weight)) or (snapshot.name_of(weight) if snapshot else "") for weight in weights]
+    return [name if name and name not in names[:at] else f"tensor {at}" for at, name in enumerate(names)]
 
-    def __init__(self, cell: nn.Module) -> None:
-        self._names = set(_CALLED_BY_TORCH)
-        self._any_attribute = False
-        self._own_packages = {package_of(type(module).__module__) for module in cell.modules()}
-        while True:
-            known = (len(self._names), self._any_attribute)
-            self._walk(cell)
-            if known == (len(self._names), self._any_attribute):
-                break
 
-    def _walk(self, cell: nn.Module) -> None:
-        self.tensors: dict[str, Tensor] = {}  # by a name that the user would recognise
-        self.mutables: list[tuple[str, Any, tuple[str, ...] | None]] = []  # name, object, keys that matter
-        self.generators: list[Any] = []
-        self.obstacle: str | None = None  # why no trace of this cell can be trusted
-        self._lines: list[str] = []
-        self._name = ""
-        self._tensor_variables: list[str] = []
-        self._constants: dict[str, Any] = {"Tensor": Tensor}
-        self._seen: dict[int, tuple[str, Any]] = {}
-        self._globals_seen: set[tuple[int, str]] = set()
-        try:
-            self._visit("cell", cell, "")
-        except (_TooMuch, RecursionError):
-            self.obstacle = f"its code can reach more than {MAX_CHECKS} Python values, too many to guard"
-            self._lines.append(f"if id(cell) != {id(cell)}: return ''")  # a partial guard vouches for no other cell
+def refused(obstacle: str, snapshot: Snapshot | None = None, error: Exception | None = None) -> Record:
+    return Record((), Log(), 0, obstacle, snapshot, error=error)
 
-    def guard(self) -> Guard:
-        """A function that gives a cell's tensors, in the order of `self.tensors`, or the name of what differs."""
-        body = [*self._lines, f"return [{', '.join(self._tensor_variables)}]"]
-        source = "\n        ".join(["def guard(cell):\n    try:", *body])
-        source += "\n    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError): return ''"
-        namespace = dict(self._constants)
-        exec(compile(source, "<anyrnn guard>", "exec"), namespace)
-        guard: Guard = namespace["guard"]
-        return guard
 
-    def _constant(self, value: Any) -> str:
-        name = f"c{len(self._constants)}"
-        self._constants[name] = value
-        return name
+class Watching(NamedTuple):
+    weights: Sequence[Tensor] = ()  # these come first among the record's
+    avoid: tuple[int, str] | None = None  # the `switches_of` settings under which the step is known to have this effect
 
-    def _assign(self, expression: str) -> str:
-        variable = f"v{len(self._lines)}"
-        self._lines.append(f"{variable} = {expression}")
-        return variable
 
-    def _require(self, condition: str) -> None:
-        if len(self._lines) > MAX_CHECKS:
-            raise _TooMuch
-        self._lines.append(f"if not ({condition}): return {self._name!r}")
+PLAINLY = Watching()
 
-    def _visit(self, expression: str, value: Any, name: str) -> None:
-        self._name = name
-        if value is None or isinstance(value, (bool, torch.dtype)):
-            self._require(f"{expression} is {self._constant(value)}")
-            return
-        if id(value) in self._seen:
-            self._require(f"{expression} is {self._seen[id(value)][0]}")
-            return
-        variable = self._assign(expression)
-        if isinstance(value, _ATOMS):
-            old = self._constant(value)
-            self._require(f"{variable} is {old} or type({variable}) is type({old}) and {variable} == {old}")
-            if isinstance(value, float) and value == 0:  # -0.0 is equal, but not the same
-                self._require(f"str({variable}) == {str(value)!r}")
-            return
-        if not isinstance(value, types.MethodType):  # those are made anew on each access
-            self._seen[id(value)] = variable, value
-        if isinstance(value, Tensor):
-            self._visit_tensor(variable, value, name)
-        elif isinstance(value, types.FunctionType):
-            self._visit_function(variable, value)
-        elif isinstance(value, type):
-            self._visit_class(variable, value)
-        elif isinstance(value, types.ModuleType):
-            self._require(f"{variable} is {self._constant(value)}")
-            if value in (random, np.random) or (value is np and "random" in self._names):
-                self.generators.append(random if value is random else np.random)
-            elif value is os and self._names & {"environ", "getenv"}:
-                self._visit(f"{variable}.environ", os.environ, "os.environ")
-            elif not is_library(value.__name__, self._own_packages):
-                names = sorted(self._names & vars(value).keys())
-                self._visit_globals(f"{variable}.__dict__", vars(value), names)
-        elif isinstance(value, opaque.TRUSTED):
-            self._require(f"type({variable}) is {self._constant(type(value))}")
-            if isinstance(value, torch.Generator):
-                self.generators.append(value)
-            elif not isinstance(value, opaque.INERT):
-                self._require(f"{variable} == {self._constant(value)}")
-        elif isinstance(value, enum.Enum):
-            self._require(f"{variable} is {self._constant(value)}")
-            self._visit(f"type({variable})", type(value), name)
-            self._visit_attributes(variable, value, name)
+
+def watch(
+    cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor] | None, how: Watching = PLAINLY
+) -> Record:
+    """Of `cell(x, None)` without a `state`."""
+    sandbox = Sandbox(cell, runs_hooks=False)
+    snapshot, caching = sandbox.snapshot, is_caching()
+    if how.avoid and switches_of(snapshot.settings) == how.avoid[0]:
+        return Record((), Log(), 0, how.avoid[1], snapshot, effects=how.avoid)
+    try:
+        with sandbox, uncached() if caching else contextlib.nullcontext():
+            record = _settle(sandbox, _Stepper(cell, form, inputs, state, how.weights, snapshot))
+        if caching and any(map(parametrize.is_parametrized, snapshot.modules)):
+            record.obstacle = "it reads a parametrised weight that it does not hold, inside parametrize.cached()"
+        return record
+    except MeetsHook as met:
+        module = met.args[0]
+        record = refused(f"{snapshot.name_of(module) or 'it'} has a {hook_kind(module)}, which must run at every step")
+        record.met_hook = True
+        return record
+    except Irreversible as why:
+        return refused(str(why), snapshot)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return refused(f"it fails on a step ({first_line(error)})", snapshot, error.with_traceback(None))
+
+
+def _script_key(
+    snapshot: Snapshot, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor] | None, rows: int, leading: int
+) -> tuple[Any, ...]:
+    return (
+        form.x,
+        form.context,
+        state and form.state,
+        rows,
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        *[(tuple(leaf.shape)[leading:], leaf.dtype, leaf.device, leaf.requires_grad) for leaf in inputs],
+        *[(tuple(leaf.shape)[1:], leaf.dtype, leaf.device) for leaf in state or ()],
+        *snapshot.settings,
+    )
+
+
+def watch_again(
+    cell: nn.Module,
+    form: Form,
+    inputs: Sequence[Tensor],
+    state: Sequence[Tensor] | None,
+    rows: int,
+    snapshot: Snapshot | None = None,
+) -> Record | None:
+    """As a `Replay`, whose result has no values. None unless the step does what it has done under these settings.
+
+    Only the kinds of the arguments count. `inputs` are whole sequences. `snapshot` may be that of a replay just made.
+    """
+    snapshot = snapshot or Snapshot(cell, light=True)
+    scripts, key = snapshot.scope.scripts, _script_key(snapshot, form, inputs, state, rows, 2)
+    found = scripts.get(key)
+    if not found or snapshot.hooked or snapshot.opaque or snapshot.iterator is not None or is_caching():
+        return None
+    script, earlier = found
+    references = script.references()
+    try:
+        weights = _replay(script, cell, form, len(inputs), state is not None)
+    except (Differs, Exception):
+        weights = None
+    finally:
+        changed = snapshot.holders and snapshot.undo()
+    if weights is None or changed or script.references() != references:
+        # One that has never worked would only cost time.
+        scripts[key] = None if script.has_worked else False
+        return None
+    script.has_worked, log = True, script.log
+    log = Log(log.ops, log.numbers, log.users, weights, log.backwards, log.drawing)
+    return Record(earlier.key, log, rows, None, snapshot, earlier.result, is_replayed=True)
+
+
+def _replay(script: Script, cell: nn.Module, form: Form, inputs: int, has_state: bool) -> list[Tensor]:
+    replay = Replay(script)
+    state = _tree.unflatten(form.state, script.given[inputs:]) if has_state else None
+    with recorded(replay):
+        result = invoke(cell, form, script.given[:inputs], state)
+    if nodes := replay.close(*_tree.flatten(result, "the cell's result")):
+        replay.add_backwards(nodes)
+    replay.require_ended(script)
+    return replay.log.weights
+
+
+def _settle(sandbox: Sandbox, step: "_Stepper") -> Record:
+    snapshot, scope = sandbox.snapshot, sandbox.snapshot.scope
+    settings, switches = snapshot.fingerprint(), snapshot.settings
+    learns = settings not in scope.settled
+    scripts, key = scope.scripts, step.script_key()
+    # Only a step that has come before is worth a script. Others have a float that changes at every call.
+    first, escaped = step(learns, scripted=not learns and scripts.get(key, False) is None)
+    script = step.script
+    changes = snapshot.changes()
+    whole = hash((settings, first.key, *first.log.numbers))
+    if not (changes or escaped or first.log.written) and whole in scope.settled:
+        sandbox.keep = True
+        if script is not None and not first.obstacle and first.log.first_reading is None and not snapshot.reseeds:
+            scripts[key] = script, Record(first.key, script.log, first.rows, result=mapped(blank, first.result))
         else:
-            self._visit(f"type({variable})", type(value), name)
-            self._visit_contents(variable, value, name)
-            self._visit_attributes(variable, value, name)
+            scope.expect(key)
+        return first
 
-    def _visit_tensor(self, variable: str, tensor: Tensor, name: str) -> None:
-        while name in self.tensors:
-            name += "'"
-        self.tensors[name] = tensor
-        self._tensor_variables.append(variable)
-        if nn.parameter.is_lazy(tensor) or tensor.is_nested:
-            self.obstacle = f"its tensor {name} has no fixed shape yet"
-            self._require(f"type({variable}) is {self._constant(type(tensor))}")
-            return
-        for attribute in self._names & vars(tensor).keys():
-            self.obstacle = f"it may read {name}.{attribute}, an attribute of a tensor, which a trace does not carry"
-        self._require(f"len({variable}.__dict__) == {len(vars(tensor))}")
-        shape, dtype, device = map(self._constant, (tensor.shape, tensor.dtype, tensor.device))
-        self._require(
-            f"isinstance({variable}, Tensor) and {variable}.shape == {shape} "
-            f"and {variable}.dtype is {dtype} and {variable}.device == {device}"
-        )
-
-    def _visit_function(self, variable: str, function: types.FunctionType) -> None:
-        self._require(f"{variable}.__code__ is {self._constant(function.__code__)}")
-        mentioned = reads(function.__code__)
-        self._names |= mentioned.names
-        for index, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or ())):
-            if cell != types.CellType():  # it is not empty
-                self.mutables.append((name, cell, None))
-                self._visit(f"{variable}.__closure__[{index}].cell_contents", cell.cell_contents, name)
-        if is_library(function.__globals__.get("__name__"), self._own_packages):
-            return
-        self._any_attribute |= bool(mentioned.names & _READS_ANY_ATTRIBUTE)
-        for defaults in ("__defaults__", "__kwdefaults__"):
-            self._visit(f"{variable}.{defaults}", getattr(function, defaults), f"{function.__name__}.{defaults}")
-        self._visit_attributes(variable, function, function.__name__)
-        self._visit_globals(f"{variable}.__globals__", function.__globals__, list(mentioned.global_names))
-        for imported in mentioned.imports:
-            if imported in sys.modules:
-                self._visit(self._constant(sys.modules[imported]), sys.modules[imported], imported)
-
-    def _visit_globals(self, expression: str, namespace: dict[str, Any], names: list[str]) -> None:
-        self.mutables.append(("", namespace, tuple(names)))
-        for name in names:
-            if name in namespace:
-                self._visit(f"{expression}[{name!r}]", namespace[name], name)
-
-    def _visit_class(self, variable: str, cls: type) -> None:
-        self._require(f"{variable} is {self._constant(cls)}")
-        is_module = issubclass(cls, nn.Module)
-        for base in cls.__mro__:
-            library = is_library(base.__module__, self._own_packages)
-            # Methods of torch's layers count, for the attributes they read, such as a dropout's `p`.
-            if base is nn.Module or (library and not issubclass(base, nn.Module)):
-                continue
-            members = vars(base)
-            namespace = self._constant(members)
-            if not library:
-                self._require(f"len({namespace}) == {len(members)}")
-                self.mutables.append((base.__name__, base, None))
-            for name, member in list(members.items()):
-                if name.startswith("__") and name.endswith("__"):
-                    skipped = is_module and (library or name in _CALLED_ON_CREATION)
-                    wanted = isinstance(member, types.FunctionType) and not skipped
-                else:
-                    wanted = name in self._names or (self._any_attribute and not library)
-                if wanted:
-                    self._visit(f"{namespace}[{name!r}]", member, f"{base.__name__}.{name}")
-
-    def _visit_contents(self, variable: str, value: Any, name: str) -> None:
-        if isinstance(value, nn.Module):
-            self._visit_module(variable, value, name)
-        elif isinstance(value, (list, tuple, deque)):
-            self._require(f"len({variable}) == {len(value)}")
-            if not isinstance(value, tuple):
-                self.mutables.append((name, value, None))
-            for index, item in enumerate(value):
-                self._visit(f"{variable}[{index}]", item, f"{name}[{index}]")
-        elif isinstance(value, (dict, types.MappingProxyType)):
-            self._visit_items(variable, value, name, lambda key: f"{name}[{key!r}]")
-        elif isinstance(value, set):
-            self.mutables.append((name, value, None))
-            self._require(f"{variable} == {self._constant(frozenset(value))}")
-        elif (memory := opaque.memory_of(value)) is not None:
-            if memory.nbytes > MAX_ARRAY_BYTES:
-                self.obstacle = f"it reads the large array {name}; register that as a buffer"
-                return
-            if isinstance(value, np.ndarray):
-                self.mutables.append((name, value, None))
-            view = self._assign(f"memoryview({variable})")
-            summary = self._constant((memory.shape, memory.format, memory.tobytes()))
-            self._require(f"({view}.shape, {view}.format, {view}.tobytes()) == {summary}")
-        elif isinstance(value, random.SystemRandom):
-            self.obstacle = f"it draws random numbers in Python, from {name}"
-        elif isinstance(value, _GENERATORS):
-            self.generators.append(value)
-        elif (parts := opaque.parts(value)) is not None:
-            for reader, part in parts.items():
-                self._visit(reader.format(variable), part, name)
-        elif opaque.keeps_state_in_attributes(type(value)):
-            self._learn_names(type(value))
-        elif callable(value):  # a function written in C
-            self._require(f"{variable} is {self._constant(value)}")
-        else:
-            self.obstacle = f"it reads {name}, of the type {type(value).__name__}, which no guard can look into"
-
-    def _learn_names(self, cls: type) -> None:
-        """A library's methods are trusted not to change, but the attributes that they read may."""
-        for base in cls.__mro__:
-            for name, member in vars(base).items():
-                function = getattr(member, "fget", member)
-                wanted = name in self._names or name in _CALLED_BY_SYNTAX
-                if wanted and isinstance(function, types.FunctionType):
-                    self._names |= reads(function.__code__).names
-
-    def _visit_items(self, variable: str, items: Mapping[Any, Any], name: str, label: Callable[[Any], str]) -> None:
-        if isinstance(items, dict):
-            self.mutables.append((name, items, None))
-        self._require(f"tuple({variable}) == {self._constant(tuple(items))}" if items else f"not {variable}")
-        for key, item in items.items():
-            self._visit(f"{variable}[{self._constant(key)}]", item, label(key))
-
-    def _visit_module(self, variable: str, module: nn.Module, name: str) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
-            self.obstacle = f"{name or 'it'} is a TorchScript module; pass the Python module"
-            self._require(f"id({variable}) == {id(module)}")
-            return
-        for hooks in _HOOKS:
-            present = bool(getattr(module, hooks))
-            self._require(f"{'' if present else 'not '}{variable}.{hooks}")
-            if present:
-                self.obstacle = f"{name or 'it'} has a {hooks[1:-1].replace('_', ' ')}, which must run at every step"
-        for registry in _REGISTRIES:
-            entries = self._assign(f"{variable}.{registry}")
-            self._visit_items(entries, getattr(module, registry), name, lambda key: _join(name, key))
-
-    def _visit_attributes(self, variable: str, value: Any, name: str) -> None:
-        for slot in sorted(self._names):
-            is_slot = isinstance(getattr(type(value), slot, None), types.MemberDescriptorType)
-            if is_slot and not slot.startswith("__") and not callable(value) and hasattr(value, slot):
-                self._visit(f"{variable}.{slot}", getattr(value, slot), _join(name, slot))
-        attributes = getattr(value, "__dict__", None)
-        if not isinstance(attributes, dict) or isinstance(value, (types.MethodType, *_GENERATORS)):
-            return
-        namespace = self._assign(f"{variable}.__dict__")
-        self._require(f"len({namespace}) == {len(attributes)}")
-        self.mutables.append((name, attributes, None))
-        internals = _module_internals() if isinstance(value, nn.Module) else ()
-        for key, item in list(attributes.items()):
-            if key not in internals and (self._any_attribute or key in self._names or key == "__wrapped__"):
-                self._visit(f"{namespace}[{key!r}]", item, _join(name, key))
+    present = snapshot.present()
+    second, escaped = step(learns or bool(changes) or escaped)
+    effect = sandbox.effect(snapshot.changes(present), first.log.written)
+    if effect is None and escaped:
+        effect = "it keeps a tensor that it has computed"
+    if effect is None and snapshot.reseeds and first.log.drawing:
+        effect = "it sets the state of a random generator"
+    first.effects = None if effect is None else (switches_of(switches), effect)
+    if effect is None and not _alike(first, second):
+        effect = sandbox.effect(snapshot.changes(), []) or "what it computes changes from one step to the next"
+    if effect is None:
+        sandbox.keep = True
+        scope.settle(settings, whole)
+        scope.expect(key)
+    first.obstacle = effect or first.obstacle
+    return first
 
 
-@functools.cache
-def _module_internals() -> frozenset[str]:
-    return frozenset(vars(nn.Module()).keys() - {"training"} | {"_compiled_call_impl"})
+def _alike(first: Record, second: Record) -> bool:
+    if first.key != second.key or first.log.numbers != second.log.numbers:
+        return False
+    # A step may make a weight anew each time, as from a NumPy array.
+    return all(ours is theirs or _equal(ours, theirs) for ours, theirs in zip(first.weights, second.weights))
 
 
-def _join(name: str, attribute: Any) -> str:
-    return f"{name}.{attribute}" if name else str(attribute)
+def _equal(left: Tensor, right: Tensor) -> bool:
+    plain = type(left) is Tensor and left.layout is torch.strided and not left.is_meta and not left.requires_grad
+    return plain and bool(torch.func.debug_unwrap((left == right) | (left != left)).all())
+
+
+class _Stepper:
+    def __init__(
+        self,
+        cell: nn.Module,
+        form: Form,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor] | None,
+        weights: Sequence[Tensor],
+        snapshot: Snapshot,
+    ) -> None:
+        self._cell, self._form, self._inputs, self._state = cell, form, inputs, state
+        self._weights, self._snapshot, self._draws = weights, snapshot, Draws()
+        self.script: Script | None = None
+
+    def script_key(self) -> tuple[Any, ...]:
+        return _script_key(self._snapshot, self._form, self._inputs, self._state, len(self._inputs[0]), 1)
+
+    def __call__(self, learns: bool, scripted: bool = False) -> tuple[Record, bool]:
+        """Also says whether a tensor that the step made has outlived it."""
+        with self._snapshot.learning() if learns else contextlib.nullcontext():
+            was_opaque = self._snapshot.opaque
+            record, made = self._run(scripted and not was_opaque and not self._weights)
+            if self._snapshot.opaque and not was_opaque:
+                record, made = self._run(False)
+        return record, any(reference() is not None for reference in made)
+
+    def _run(self, scripted: bool) -> tuple[Record, list["weakref.ref[Tensor]"]]:
+        recording, form = Recording(self._draws), self._form
+        inputs = [_copy(leaf, leaf.requires_grad) for leaf in self._inputs]
+        # As in a trace, every float of the state is taken to require grad.
+        state = [_copy(leaf, leaf.is_floating_point()) for leaf in self._state or ()]
+        recording.give(inputs + state)
+        recording.calls = [] if scripted else None
+        for weight in self._weights:
+            recording.code_of(weight)
+        given = None if self._state is None else _tree.unflatten(form.state, state)
+        with recorded(recording), bridged(True) if self._snapshot.opaque else contextlib.nullcontext():
+            result = invoke(self._cell, form, inputs, given)
+        leaves, structure = _tree.flatten(result, "the cell's result")
+        if self._state is not None:
+            read_result(result, form, inputs, state)
+        if nodes := recording.close(leaves, structure):
+            recording.add_backwards(nodes)
+        log = recording.log
+        is_plain = all(type(leaf) is Tensor and has_values(leaf) for leaf in recording.made) if scripted else False
+        self.script = Script(recording, len(inputs + state)) if is_plain and recording.calls is not None else None
+        result = _tree.unflatten(structure, [leaf.detach() for leaf in leaves])
+        record = Record(key_of(log), log, len(inputs[0]), log.obstacle, self._snapshot, result)
+        return record, list(map(weakref.ref, recording.made))
+
+
+def key_of(log: Log) -> Key:
+    """What follows a reading of values depends on the data, and the trace refuses the reading itself."""
+    if log.first_reading is not None:
+        log.numbers, log.users = [], []
+        return Key(tuple(log.ops[: log.first_reading + 1]))
+    kinds = [(weight.shape, weight.dtype, weight.device) for weight in log.weights]
+    return Key((*log.ops, *kinds))
+
+
+def _copy(leaf: Tensor, requires_grad: bool) -> Tensor:
+    """The step may work on it in place."""
+    is_plain = type(leaf) is Tensor and not torch._C._are_functorch_transforms_active()
+    if requires_grad and not leaf.requires_grad and is_plain and torch.is_grad_enabled():
+        leaf = (leaf.clone() if leaf.is_inference() else leaf.detach()).requires_grad_()
+    return leaf.clone(memory_format=torch.contiguous_format)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anyrnn._compiler import compound
-from anyrnn._compiler.ir import Argument, Kind, Node, Rows, Wanted
+from anyrnn._compiler.ir import Argument, Kind, Node, Number, Rows, Wanted
 from anyrnn._compiler.ops import POINTWISE, REDUCTIONS, RUNNING
 
 Values = dict[Node, Tensor]
@@ -137,6 +137,8 @@ class _Writer:
         def spell(item: Any) -> str:
             if isinstance(item, Argument):
                 return _argument(node.args[item.position], item)
+            if isinstance(item, Number):
+                return f"float({_variable(node.args[item.position])})"
             if isinstance(item, Wanted):
                 return repr([any(own.params.result == at for own in siblings) for at in range(item.results)])
             if isinstance(item, Rows):

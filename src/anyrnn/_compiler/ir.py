@@ -27,7 +27,7 @@ The index of `take` and `put` is always in range: it is computed from positions 
 import enum
 import functools
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -98,6 +98,13 @@ class Argument(NamedTuple):
     axis: int | None = None  # of the rows, which multiply the size there
 
 
+class Number(NamedTuple):
+    """In a `TorchCall`, one of the node's arguments as a Python float. In a `Draw`, one of the weights."""
+
+    position: int
+    is_keep_rate: bool = False  # of dropout, which draws nothing if it keeps all
+
+
 class Rows(NamedTuple):
     """In a `TorchCall`, a size that is a multiple of the number of rows."""
 
@@ -148,6 +155,13 @@ class Draw(NamedTuple):
             turned = target.view(len(target), self.outer, -1).transpose(0, 1)
             turned.copy_(self._draw(target.new_empty(turned.shape)))
         return target
+
+    def given(self, weights: Mapping[int, torch.Tensor]) -> "Draw":
+        """With its numbers filled in."""
+        args = [float(weights[arg.position]) if isinstance(arg, Number) else arg for arg in self.args]
+        keeps_all = self.method == "dropout" and args[0] == 0
+        keeps_all |= any(isinstance(arg, Number) and arg.is_keep_rate and 1 in args for arg in self.args)
+        return self._replace(method="fill_", args=(1,)) if keeps_all else self._replace(args=tuple(args))
 
     def _draw(self, target: torch.Tensor) -> torch.Tensor:
         """On a GPU, two ops have kernels of their own, which draw other numbers than `bernoulli_(p)` does."""

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from anyrnn import _tree
 from anyrnn._arguments import Call, read_call, read_events
 from anyrnn._cell.call import take_step
-from anyrnn._cell.probe import MISFITS, check_fit, first_tokens
+from anyrnn._cell.function import name_of
+from anyrnn._cell.probe import MISFITS, check_fit, some_tokens
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import trial
 from anyrnn._errors import first_line
@@ -19,7 +19,7 @@ CHECKED_ROWS = (1, 2, 7)
 
 
 def refusal(call: Call, reason: str) -> ValueError:
-    return ValueError(f"cannot export {type(call.owner).__name__}, because {reason}")
+    return ValueError(f"cannot export {name_of(call.owner)}, because {reason}")
 
 
 def read_example(cell: nn.Module, x: Any, state: Any, context: Any) -> Call:
@@ -49,8 +49,8 @@ def read_example(cell: nn.Module, x: Any, state: Any, context: Any) -> Call:
 def _find_fixed_rows(call: Call) -> ValueError | None:
     for rows in (TRACED_ROWS, *CHECKED_ROWS):
         try:
-            with trial(call.cell, torch.clone) as run:
-                take_step(run.cell, call.form, *sample_step(call, rows))
+            with trial(call.cell):
+                take_step(call.cell, call.form, *sample_step(call, rows))
         except MISFITS as error:
             return refusal(call, f"it fails on a batch of {rows} ({first_line(error)}); let it take any batch size")
     return None
@@ -58,7 +58,7 @@ def _find_fixed_rows(call: Call) -> ValueError | None:
 
 def sample_step(call: Call, rows: int, sampler: Sampler | None = None) -> tuple[list[Tensor], list[Tensor]]:
     """The caller's integers, which are valid indices, and made-up floats in case the caller's are zeros."""
-    sampler, (inputs, state) = sampler or Sampler(), first_tokens(call.operands, call.layout)
+    sampler, (inputs, state) = sampler or Sampler(), some_tokens(call.operands, call.layout)
     index = [row % len(state[0]) for row in range(rows)]
     made_up = [sampler.rows(Slot.of(leaf), rows) if leaf.is_floating_point() else leaf[index] for leaf in inputs]
     return [leaf.contiguous() for leaf in made_up], [leaf[index].contiguous() for leaf in state]

@@ -10,9 +10,9 @@ from torch.nn.utils import parametrize
 
 from anyrnn import _tree
 from anyrnn._arguments import Call
-from anyrnn._capture.environment import watching_draws
 from anyrnn._cell.call import Form, take_step
 from anyrnn._cell.derived import with_weights_derived
+from anyrnn._cell.record import Recording
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.sandbox import trial
 from anyrnn._export.example import CHECKED_ROWS, TRACED_ROWS, refusal, sample_step
@@ -69,24 +69,20 @@ class Step:
         if any(isinstance(module, torch.jit.ScriptModule) for module in call.cell.modules()):
             raise refusal(call, "torch.export takes no TorchScript; export the module that it was scripted from")
         # Derived weights are stored as they come out. ONNX has no op for some, such as an orthogonal one.
-        with parametrize.cached(), watching_draws() as draws:
+        with parametrize.cached(), Recording() as deriving:
             derived = with_weights_derived(call.cell)
-        cell, (inputs, state) = call.cell if derived is None or draws else derived, sample_step(call, TRACED_ROWS)
-        copies: list[tuple[Tensor, int]] = []
-
-        def copy(tensor: Tensor) -> Tensor:
-            copies.append((clone := tensor.clone(), clone._version))
-            return clone
-
-        with trial(cell, copy) as run, watching_draws() as draws:
-            stepped = take_step(run.cell, call.form, inputs, state)
-        if run.effect or any(tensor._version != version for tensor, version in copies):
-            effect = run.effect or "it writes to its weights or buffers as it runs"
+        cell, (inputs, state) = (
+            call.cell if derived is None or deriving.log.drawing else derived,
+            sample_step(call, TRACED_ROWS),
+        )
+        with trial(cell) as run:
+            stepped = take_step(cell, call.form, inputs, state)
+        if effect := run.effect:
             raise refusal(call, f"a model can carry nothing from step to step but its state, and {effect}")
         for name, old, new in zip(call.form.state_names(), state, stepped.state):
             if new.dtype is not old.dtype:
                 raise refusal(call, f"it turns {name} from {old.dtype} into {new.dtype}; begin with that dtype")
-        return Step(call, Flat(cell, call.form), stepped.structure, bool(draws))
+        return Step(call, Flat(cell, call.form), stepped.structure, bool(run.log.drawing))
 
     def find_difference(self, model: _Model, values: bool = True) -> str | None:
         sampler = Sampler()
@@ -111,9 +107,9 @@ class Step:
         """One row of each tensor. None if rows do not all begin alike, or not as this state is nested."""
         leaves: list[Tensor] | None = [Slot.of(leaf).zeros(1) for leaf in self.call.operands.state]
         if (subject := read_subject(self.call.cell)).has_initial_state:
-            with watching_draws() as draws:
+            with Recording() as starting:
                 leaves = _tree.flatten_like(self.call.form.state, subject.initial_state(TRACED_ROWS))
-            leaves = None if draws else leaves
+            leaves = None if starting.log.drawing else leaves
         if leaves is None or not all(_close(leaf, leaf[:1].expand_as(leaf), 0) for leaf in leaves):
             return None
         return {name: leaf[0].tolist() for name, leaf in zip(self.state_names, leaves)}

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._arguments import KERNELS_ONLY
 from anyrnn._backends.runner import Sums
 from anyrnn._capture.environment import is_transformed, keeps_graph
 from anyrnn._cell.call import gradients
@@ -29,7 +28,7 @@ class Replay:
         self._like = Columns(like.structure, like.slots)
 
     def _again(self, model: Any, record: Record) -> Outcome:
-        subject = read_subject(model.cell, self._backend in KERNELS_ONLY)
+        subject = read_subject(model.cell)
         run = functools.partial(run_quietly, backend=self._backend)
         return advance(model, subject, record, encoded(model, record), self._like, run)
 
@@ -61,12 +60,9 @@ class Replay:
                     put(table, known, slot.zeros(len(known)) if grad is None else grad)
         return list(map(sums.get, range(len(self.twin.sources))))
 
-    def run_first(self) -> Any:
-        """Gives the copy of the model that it ran."""
+    def finish(self) -> None:
         record = next(self.spool.forwards())
-        with self.twin.at(record.moment, grad=True) as model:
-            self._again(model, record)
-        return model
+        self.twin.finish(record.moment, lambda model: self._again(model, record))
 
     def _split(self, upstream: list[Any]) -> tuple[list[Any], list[Any], Any]:
         end = self._outputs + len(self._like.slots)

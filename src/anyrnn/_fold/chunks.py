@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from anyrnn._arguments import Call, Inputs, read_events
 from anyrnn._cell.call import Form, Operands, Stepped
+from anyrnn._cell.function import FunctionCell
 from anyrnn._cell.twin import Moment
 from anyrnn._errors import describe
 from anyrnn._layout import Grid, Integers, Layout
@@ -23,11 +24,11 @@ class Model(nn.Module):
 
     def __init__(self, cell: nn.Module, encode: Any, loss: Any) -> None:
         super().__init__()
-        self.cell, self.encode, self.loss = cell, encode, loss
+        self.cell, self.encode, self.loss = cell, _as_module(encode), _as_module(loss)
 
-    def forward(self) -> Any:
-        """Only tells a guard's walk where to look."""
-        return self.cell, self.encode, self.loss
+
+def _as_module(part: Any) -> Any:
+    return part if part is None or isinstance(part, nn.Module) else FunctionCell(part)
 
 
 class Record(NamedTuple):
@@ -96,7 +97,9 @@ def advance(
         ]
         state = replaced(state, known, record.stored) if len(known) else state
     operands = Operands(inputs.leaves, state, initial if layout.starts is not None else [])
-    y, structure, final = run(Call.of(subject, Form(inputs.x, inputs.context, like.structure), operands, layout))
+    call = Call.of(subject, Form(inputs.x, inputs.context, like.structure), operands, layout)
+    call.keyed = True
+    y, structure, final = run(call)
     y = last = [leaf.flatten(0, 1) for leaf in y]
     if not isinstance(layout, Grid):
         events = torch.from_numpy(layout.events[layout.offsets + layout.lengths - 1])

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from anyrnn import _tree
 from anyrnn._arguments import read_backend
 from anyrnn._capture.eager import eager
 from anyrnn._capture.environment import in_forward_mode, in_transform
+from anyrnn._cell.snapshot import Snapshot
+from anyrnn._cell.stock import is_stock
 from anyrnn._cell.twin import Twin
 from anyrnn._dispatch import require_outside_worker
 from anyrnn._errors import describe
@@ -20,7 +22,7 @@ from anyrnn._fold.forward import Forward
 from anyrnn._fold.spool import Spool
 from anyrnn._fold.whole import Whole
 from anyrnn._state.index import as_given
-from anyrnn._subject import read_cell
+from anyrnn._subject import Cell, read_cell, read_subject
 
 
 class Result(NamedTuple):
@@ -32,7 +34,7 @@ class Result(NamedTuple):
 
 @eager
 def fold(
-    cell: nn.Module,
+    cell: Cell,
     events: Iterable[Mapping[str, Any]],
     *,
     encode: Callable[[Any], Any] | None = None,
@@ -57,8 +59,8 @@ def fold(
         cell: As for `scan`.
         events: Any iterable, such as a DataLoader, of dicts with `x` `[N, ...]` and `keys`, optional `starts`,
             and anything else. Arrival order is time order. It is read once.
-        encode: A module that is applied to each chunk's `x`.
-        loss: A module that is called as `loss(y, chunk)`, and summed into `result.loss`.
+        encode: A module or function that is applied to each chunk's `x`.
+        loss: A module or function that is called as `loss(y, chunk)`, and summed into `result.loss`.
         spool: The folder for what backward needs, which is removed with the graph. By default the temporary one.
         backend: As for `scan`.
 
@@ -68,20 +70,20 @@ def fold(
     return _fold(cell, events, encode, loss, spool, backend)
 
 
-def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, backend: str) -> Result:
+def _fold(cell: Cell, events: Any, encode: Any, loss: Any, folder: Any, backend: str) -> Result:
     _check_arguments(events, encode, loss, folder)
     model, backend = Model(read_cell(cell), encode, loss), read_backend(backend)
     whole = in_transform() or in_forward_mode() or any(weight.is_meta for weight in model.parameters())
-    twin = Twin(model, copy_weights=True) if torch.is_grad_enabled() and not whole else None
-    twin = twin if twin and twin.sources else None
-    if twin:
-        require_outside_worker()
+    twin = Twin(model, copy_weights=True) if torch.is_grad_enabled() and not whole and _may_learn(model) else None
     spool = Spool(folder) if twin else None
     try:
         forward = Whole(model, backend) if whole else Forward(model, backend, twin, spool)
         for number, chunk in enumerate(events):
             require_chunk(chunk, number)
-            forward.take(chunk)
+            if twin and isinstance(forward, Forward) and not forward.table.size:
+                twin = _take_first(forward, twin, model, chunk)
+            else:
+                forward.take(chunk)
             del chunk  # or two would be held while the next is made
         outputs, state = forward.outputs, forward.state
         if outputs is None or state is None:
@@ -89,6 +91,8 @@ def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, bac
                 "events must yield at least one chunk, but yielded none; an iterator can be read only once"
             )
         results, count = forward.results(), len(outputs.slots)
+        if spool and not twin:
+            spool.close()
         if twin and spool:
             if (weight := twin.changed_weight()) is not None:
                 raise RuntimeError(
@@ -97,7 +101,7 @@ def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, bac
                 )
             replay = Replay(twin, spool, state, count, backend)
             if forward.table.size:
-                twin.rehearse(replay.run_first)
+                replay.finish()
             results = list(Folded.apply(replay, results, *twin.sources))  # type: ignore[no-untyped-call]
     except BaseException:
         if spool:
@@ -111,6 +115,28 @@ def _fold(cell: nn.Module, events: Any, encode: Any, loss: Any, folder: Any, bac
     )
 
 
+def _may_learn(model: Model) -> bool:
+    """Only of torch's own cells is it known, before they run, that they read nothing but their parameters."""
+    is_known = model.encode is None and model.loss is None and is_stock(read_subject(model.cell).cell)
+    return not is_known or any(weight.requires_grad for weight in model.parameters())
+
+
+def _take_first(forward: Forward, twin: Twin, model: Model, chunk: Mapping[str, Any]) -> Twin | None:
+    """It shows what the model reads. None if nothing of that needs a gradient."""
+    with twin.learning():
+        forward.take(chunk)
+    twin.choose_sources()
+    if forward.table.size and not twin.sources:
+        forward.stop_spooling()
+        return None
+    if twin.sources:
+        require_outside_worker()
+    if (snapshot := Snapshot(model)).iterator is not None:
+        name = snapshot.name_of(snapshot.iterator)
+        raise ValueError(f"fold cannot run the model again in backward, because it advances the iterator {name}")
+    return twin
+
+
 def _check_arguments(events: Any, encode: Any, loss: Any, folder: Any) -> None:
     single = isinstance(events, (Mapping, Tensor, str)) or getattr(events, "ndim", None) == 0
     if single or not (isinstance(events, Iterable) or hasattr(events, "__getitem__")):
@@ -119,6 +145,6 @@ def _check_arguments(events: Any, encode: Any, loss: Any, folder: Any) -> None:
         )
     for name, part in (("encode", encode), ("loss", loss)):
         if part is not None and (not callable(part) or isinstance(part, type)):
-            raise TypeError(f"{name} must be a module, but is {part!r}")
+            raise TypeError(f"{name} must be a module or a function, but is {part!r}")
     if folder is not None and not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"spool must be the path of a folder, but is {folder!r}")

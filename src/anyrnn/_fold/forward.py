@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyrnn._arguments import KERNELS_ONLY
 from anyrnn._cell.repeated import digest
 from anyrnn._cell.samples import Slot
 from anyrnn._cell.twin import Twin
@@ -17,7 +16,7 @@ from anyrnn._flags import read_event_flags
 from anyrnn._fold.chunks import Model, Record, advance, encoded
 from anyrnn._fold.spool import Spool
 from anyrnn._state.columns import Columns, describe_rows
-from anyrnn._state.fit import fitted_columns, require_storable
+from anyrnn._state.fit import fitted_columns, require_storable, require_zero_start
 from anyrnn._state.keys import into_rows, read_keys
 from anyrnn._state.table import Table
 from anyrnn._subject import read_subject
@@ -36,6 +35,9 @@ class Forward:
     @property
     def state(self) -> Columns | None:
         return self.table.state
+
+    def stop_spooling(self) -> None:
+        self._twin = self._spool = None
 
     @torch.no_grad()
     def take(self, chunk: Mapping[str, Any]) -> None:
@@ -58,9 +60,10 @@ class Forward:
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise TypeError(f"a chunk must go to disk for backward, but cannot be pickled: {error}") from error
 
-        subject, inputs = read_subject(model.cell, self._backend in KERNELS_ONLY), encoded(model, record)
+        subject, inputs = read_subject(model.cell), encoded(model, record)
         columns = fitted_columns(subject, table, inputs, keys.size)
         assert columns is not None
+        require_zero_start(subject, table, inputs, found)
         outcome = advance(model, subject, record, inputs, columns, functools.partial(run, backend=self._backend))
         require_storable(outcome.last.state, columns)
         slots, changes = table.write(keys, found, columns, outcome.last.state)

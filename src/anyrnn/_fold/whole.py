@@ -13,7 +13,7 @@ from anyrnn._dispatch import run
 from anyrnn._flags import read_event_flags
 from anyrnn._fold.chunks import Model, Record, advance, encoded
 from anyrnn._state.columns import Columns, take
-from anyrnn._state.fit import fitted_columns, in_order, require_storable
+from anyrnn._state.fit import fitted_columns, in_order, require_storable, require_zero_start
 from anyrnn._state.keys import into_rows, read_keys
 from anyrnn._state.table import Table
 from anyrnn._subject import read_subject
@@ -40,6 +40,7 @@ class Whole:
         subject, inputs = read_subject(model.cell), encoded(model, record)
         self.state = self.state or fitted_columns(subject, table, inputs, keys.size)
         assert self.state is not None
+        require_zero_start(subject, table, inputs, found)
         last, loss = advance(model, subject, record, inputs, self.state, functools.partial(run, backend=self._backend))
         require_storable(last.state, self.state)
         self.outputs = self.outputs or Columns(last.structure, list(map(Slot.of, last.outputs)))

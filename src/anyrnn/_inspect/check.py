@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,16 @@ from torch.overrides import TorchFunctionMode
 from anyrnn import _tree
 from anyrnn._arguments import Call, read_call
 from anyrnn._capture.environment import isolated
-from anyrnn._capture.registry import recognise
 from anyrnn._cell.call import Operands, gradients
-from anyrnn._cell.sandbox import trial
+from anyrnn._cell.derived import uncached
+from anyrnn._cell.generator import devices_of, drawing_again, random_state
+from anyrnn._cell.probe import check_fit
+from anyrnn._cell.sandbox import Sandbox
+from anyrnn._cell.snapshot import Snapshot
+from anyrnn._cell.swapped import swapped
+from anyrnn._cell.watch import names_of
 from anyrnn._dispatch import run_quietly
+from anyrnn._subject import Cell
 
 TOLERANCE = 1e-4
 # Some recurrences amplify rounding. Up to this, an error passes if the plain loop's own is of the same order.
@@ -29,7 +35,7 @@ _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, fun
 Results = dict[str, Tensor | None]
 
 
-def check(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> dict[str, float]:
+def check(cell: Cell, x: Any, state: Any = None, **options: Any) -> dict[str, float]:
     """Runs `scan(cell, x, state, **options)` and compares values and every gradient with the float64 loop.
 
     >>> import torch, anyrnn
@@ -77,9 +83,16 @@ def _results(call: Call, backend: str, wide: bool, nudge: int = 0) -> Results:
     form = call.form
     sources = dict(zip(form.input_names() + form.state_names(), sequences + constants + state))
     sources.update(zip(_tree.paths(form.state, "initial_state"), operands.initial))
-    with trial(call.cell, lambda weight: fresh(weight, weight.requires_grad)) as run:
-        sources.update(run.cell.named_parameters())
-        copy = dataclasses.replace(call, cell=run.cell, recognised=recognise(run.cell, True), operands=operands)
+    read = check_fit(call.cell, form, given, call.layout)[1]
+    snapshot = Snapshot(call.cell)
+    found = (*call.cell.parameters(), *call.cell.buffers(), *read, *snapshot.tensors)
+    weights = list({id(weight): weight for weight in found}.values())
+    copies = [fresh(weight, weight.requires_grad) for weight in weights]
+    names = names_of(weights, call.cell, snapshot)
+    sources.update({name: copy for name, copy in zip(names, copies) if copy.requires_grad and name not in sources})
+    cell = swapped(call.cell, list(zip(weights, copies)))
+    with _undone(cell):
+        copy = dataclasses.replace(call, cell=cell, operands=operands, seal=None, record=None, skips_initial=False)
         with _InFloat64() if wide else contextlib.nullcontext():
             stepped = run_quietly(copy, backend)
         values = stepped.outputs + stepped.state
@@ -91,6 +104,17 @@ def _results(call: Call, backend: str, wide: bool, nudge: int = 0) -> Results:
         grads = gradients(values, upstream, list(sources.values()))
     names = _tree.paths(stepped.structure, "y") + [f"final {name}" for name in form.state_names()]
     return dict(zip(names + [f"the gradient of {name}" for name in sources], [*values, *grads]))
+
+
+@contextlib.contextmanager
+def _undone(cell: nn.Module) -> Iterator[None]:
+    """Every run draws the same numbers."""
+    with contextlib.ExitStack() as stack:
+        sandbox = stack.enter_context(Sandbox(cell))
+        for device in devices_of(sandbox.snapshot.tensors):
+            stack.enter_context(drawing_again(device, random_state(device)))
+        with uncached(), sandbox.snapshot.learning():
+            yield
 
 
 def _errors(found: Results, exact: Results) -> dict[str, float]:

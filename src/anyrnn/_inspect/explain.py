@@ -1,10 +1,9 @@
 """`explain`: how a call would run, and why."""
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 from typing import Any
-
-from torch import nn
 
 from anyrnn._arguments import read_call
 from anyrnn._backends.cpu.runner import CpuRunner
@@ -12,11 +11,14 @@ from anyrnn._backends.hoisted import HoistedRunner
 from anyrnn._backends.noisy import NoisyRunner, StepwiseRunner
 from anyrnn._backends.triton.runner import TritonRunner
 from anyrnn._backends.verified import VerifiedRunner
+from anyrnn._cell.function import name_of
 from anyrnn._cell.probe import check_fit
+from anyrnn._cell.snapshot import Irreversible
 from anyrnn._compiler.hoist import Hoisted
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
 from anyrnn._dispatch import choose
+from anyrnn._subject import Cell
 
 _TITLES = {
     "once": "once, from the weights alone",
@@ -54,7 +56,7 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Explanation:
+def explain(cell: Cell, x: Any, state: Any = None, **options: Any) -> Explanation:
     """Says how `scan(cell, x, state, **options)` would run, without running it.
 
     >>> import torch, anyrnn
@@ -63,10 +65,11 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
     ('fused', None)
     """
     call = read_call(cell, x, state, **options)
-    capture, runner, reason, call, _ = choose(call, options.get("backend", "auto"))
-    name = type(call.cell).__name__
-    if capture is None or runner is None:
-        check_fit(call.cell, call.form, call.operands, call.layout)
+    capture, runner, reason, call, _, record = choose(call, options.get("backend", "auto"))
+    name = name_of(call.cell)
+    if capture is None or runner is None or record is None:
+        with contextlib.suppress(Irreversible):
+            check_fit(call.cell, call.form, call.operands, call.layout)
         return Explanation(name, "reference", reason)
     program = capture.program
     sweeps = [program.forward, program.backward()] if capture.signature.differentiable else [program.forward]
@@ -89,8 +92,9 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
     if capture.signature.differentiable:
         kept += sum(draw.node.nbytes for draw in program.step.noise if draw.node.kind is Kind.ROW)
     form = call.form
-    names = {"weights": call.recognised.profile.weight_names, "inputs": form.input_names(), "state": form.state_names()}
-    names.update({role: names[role] + ["noise"] * len(program.step.noise) for role in ("weights", "inputs")})
+    weights = record.weight_names(call.cell)
+    weights += ["a number that changes"] * (max(capture.weights_read, default=0) + 1 - len(weights))
+    names = {"weights": weights, "inputs": form.input_names(), "state": form.state_names()}
     parts = [_stages(*sweep, names) for sweep in zip(sweeps, cores, hoisted)]
     stages = {title: lines for part in parts for title, lines in part.items() if lines}
     return Explanation(name, runner.name, reason, stages, kept, code)
@@ -99,7 +103,9 @@ def explain(cell: nn.Module, x: Any, state: Any = None, **options: Any) -> Expla
 def _stages(sweep: Sweep, core: Sweep, hoisted: Hoisted | None, names: dict[str, list[str]]) -> dict[str, list[str]]:
     def line(node: Node) -> str:
         role, position = node.params if node.op == "input" else ("", 0)
-        note = names[role][position] if role in names else os.path.basename(node.source) * (not role)
+        note = os.path.basename(node.source) * (not role)
+        if role in names:
+            note = names[role][position] if position < len(names[role]) else "noise"
         kept = "kept" if node in sweep.tape and not sweep.backward else ""
         notes = ", ".join(filter(None, [note, kept]))
         return f"{node!r:<72}  # {notes}" if notes else repr(node)

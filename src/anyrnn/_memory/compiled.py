@@ -2,28 +2,28 @@
 
 from contextlib import AbstractContextManager
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from anyrnn._autograd import new_input_grads
+from anyrnn._autograd import new_input_grads, run_again
 from anyrnn._backends.runner import Runner, Tape, Upstream, Weights, with_flags
 from anyrnn._backends.segments import Costs, Segment
 from anyrnn._capture.capture import Capture
 from anyrnn._cell.call import Operands
 from anyrnn._cell.generator import drawing_again, random_state
+from anyrnn._cell.observe import AsCalled
 from anyrnn._cell.stowed import from_bytes, to_bytes
 from anyrnn._layout import Grid, Layout, Ragged
 from anyrnn._memory.engine import TENSOR_BYTES, Checkpoint, Flow, Given
-from anyrnn._reference import run_reference
 
 # A kernel rounds its tape up to so many tokens.
 ROUNDING_TOKENS = 64
 
 
 class CompiledEngine:
-    def __init__(self, cell: nn.Module, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands):
-        self._cell, self._capture, self._runner = cell, capture, runner
+    def __init__(self, called: AsCalled, capture: Capture, runner: Runner, weights: list[Tensor], operands: Operands):
+        self._called, self._capture, self._runner = called, capture, runner
         self._device = capture.signature.inputs[0].device
-        self.weights = [weights[position] for position in capture.weights_read]
+        self.weights = weights
         self.structure, self.free_tokens = capture.output_structure, runner.free_tokens
         token_bytes, step_bytes = runner.tape_costs()
         # A sequence whose rows are not contiguous is copied, and so may be a gradient of the outputs.
@@ -98,9 +98,8 @@ class CompiledEngine:
         flow.constants.add_all(found.constants)
 
     def again(self, given: Given, start: Checkpoint) -> list[Tensor]:
-        cell, signature = self._capture.revive(self._cell, given.weights), self._capture.signature
-        with signature.casting(), self._drawing_again(start.moment):
-            stepped = run_reference(cell, signature.form, given.operands, given.layout)
+        with self._drawing_again(start.moment):
+            stepped = run_again(self._called, self._capture, given.weights, given.operands, given.layout)
         return stepped.outputs + stepped.state
 
     def differentiable(self, results: list[Tensor]) -> list[bool]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from anyrnn._capture.allocations import watching_frees
 from anyrnn._capture.environment import isolated
 from anyrnn._cell.call import Form, graph_of
-from anyrnn._cell.probe import MISFITS, ROWS, first_step, try_out
-from anyrnn._cell.watch import Watch
+from anyrnn._cell.probe import MISFITS, try_fitting_step
+from anyrnn._cell.record import Recording
+from anyrnn._cell.tokens import ROWS
 from anyrnn._layout import Grid, Layout
 
 # A node of autograd's graph, with the tensors' headers that it keeps.
@@ -30,12 +32,13 @@ class _Step(NamedTuple):
     freed: Counter[int]
     loop_bytes: int  # that the loop itself keeps
     nodes: int
+    weights: list[Tensor]
 
 
 def tape_costs(
     cell: nn.Module, form: Form, inputs: list[Tensor], state: list[Tensor], layout: Layout
-) -> tuple[int, int]:
-    """For each token and for each step.
+) -> tuple[int, int, list[Tensor]]:
+    """For each token and for each step, with the weights that the step read.
 
     Freed temporaries count too: the graph's small nodes settle in their gaps, so that the next step's do not fit there.
     A block is taken to grow with the rows only if a step on fewer rows lacks it.
@@ -52,35 +55,41 @@ def tape_costs(
     else:
         kept_by_row += whole.loop_bytes
     by_row, by_step = _with_gaps(kept_by_row, gaps_by_row), _with_gaps(kept_by_step, gaps_by_step)
-    return math.ceil(by_row / rows), by_step + whole.nodes * NODE_BYTES
+    return math.ceil(by_row / rows), by_step + whole.nodes * NODE_BYTES, whole.weights
 
 
 def _measure(cell: nn.Module, form: Form, inputs: list[Tensor], state: list[Tensor]) -> _Step:
-    def measure(replica: nn.Module) -> _Step:
-        saved: dict[int, Tensor] = {}
+    saved: dict[int, Tensor] = {}
+    freed: list[int] = []
 
-        def note(tensor: Tensor) -> Tensor:
+    def note(tensor: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():
             with contextlib.suppress(RuntimeError):  # it has no memory of its own
                 saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
             return tensor.detach()
 
-        held = Watch(replica).tensors.values()
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), watching_frees() as freed:
-            stepped = first_step(replica, form, inputs, state)
-        for tensor in (*held, *replica.parameters()):
-            with contextlib.suppress(RuntimeError):
-                saved.pop(tensor.untyped_storage().data_ptr(), None)
-        results = stepped.outputs + stepped.state
-        return _Step(
-            Counter(tensor.untyped_storage().nbytes() for tensor in saved.values()),
-            Counter(size for size in freed if size <= LARGEST_GAP),
-            # Each input has a gradient for each step and then their stack; each output is kept, padded and stacked.
-            sum(leaf.nbytes for leaf in 2 * inputs + 3 * stepped.outputs),
-            len(graph_of(results)) + LOOP_NODES * len(inputs + results),
-        )
+    @contextlib.contextmanager
+    def measuring(recording: Recording) -> Iterator[None]:
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), watching_frees() as sizes:
+            yield
+            recording.release()
+        freed[:] = sizes
 
     with isolated(True):
-        return try_out(cell, measure)
+        stepped, log = try_fitting_step(cell, form, inputs, state, measuring)
+    for tensor in log.weights:
+        with contextlib.suppress(RuntimeError):
+            saved.pop(tensor.untyped_storage().data_ptr(), None)
+    results = stepped.outputs + stepped.state
+    return _Step(
+        Counter(tensor.untyped_storage().nbytes() for tensor in saved.values()),
+        Counter(size for size in freed if size <= LARGEST_GAP),
+        # Each input has a gradient for each step and then their stack; each output is kept, padded and stacked.
+        sum(leaf.nbytes for leaf in 2 * inputs + 3 * stepped.outputs),
+        len(graph_of(results, {weight.grad_fn for weight in log.weights})) + LOOP_NODES * len(inputs + results),
+        log.weights,
+    )
 
 
 def _split(whole: Counter[int], thin: Counter[int]) -> tuple[int, int]:

@@ -1,13 +1,15 @@
 """Segments in the reference loop. Forward runs the cell itself, and backward a twin that is set back in time."""
 
 import array
+import contextlib
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from anyrnn._backends.segments import Costs, Segment
 from anyrnn._cell.call import Form, Operands, Stepped
-from anyrnn._cell.probe import first_tokens
+from anyrnn._cell.function import name_of
+from anyrnn._cell.probe import some_tokens
 from anyrnn._cell.repeated import digest, require_repeated
 from anyrnn._cell.twin import Twin
 from anyrnn._layout import Grid, Layout
@@ -23,9 +25,11 @@ class LoopEngine:
     def __init__(self, cell: nn.Module, form: Form, operands: Operands, layout: Layout) -> None:
         self._cell, self._form = cell, form
         self._twin = Twin(cell, copy_weights=False)
+        inputs, state = ([_apart(leaf, True) for leaf in leaves] for leaves in some_tokens(operands, layout))
+        with self._twin.learning():
+            token_bytes, step_bytes, read = tape_costs(cell, form, inputs, state, layout)
+        self._twin.choose_sources(read)
         self.weights, self.structure = self._twin.sources, LEAF
-        inputs, state = ([_apart(leaf, True) for leaf in leaves] for leaves in first_tokens(operands, layout))
-        token_bytes, step_bytes = tape_costs(cell, form, inputs, state, layout)
         state_bytes = sum(leaf.nbytes + TENSOR_BYTES for leaf in operands.state)
         self.costs = Costs(token_bytes, step_bytes, state_bytes + self._twin.moment_bytes())
         self._digests = array.array("d")  # of each leaf's outputs
@@ -43,9 +47,11 @@ class LoopEngine:
         if outputs is None:
             with self._twin.at(start.moment) as cell:
                 return Checkpoint(self._run(cell, segment, operands).state, self._twin.moment(cell))
+        learns = self._first is None and self._twin.has_hooks  # which the trials have left out
         self._first = self._first or (segment, start)
         room = segment.take(outputs) if isinstance(segment.layout, Grid) else []
-        pieces, self.structure, state = self._run(self._cell, segment, operands, room)
+        with self._twin.learning() if learns else contextlib.nullcontext():
+            pieces, self.structure, state = self._run(self._cell, segment, operands, room)
         if not outputs:
             outputs += [given.layout.new_sequence(leaf.shape[2:], leaf.dtype, leaf.device) for leaf in pieces]
         if not room:
@@ -58,15 +64,10 @@ class LoopEngine:
     def finish(
         self, given: Given, segment: Segment, start: Checkpoint, outputs: list[Tensor], leaf_bytes: int
     ) -> Checkpoint:
-        def run_first() -> nn.Module:
-            assert self._first is not None
-            with self._twin.at(self._first[1].moment, grad=True) as cell:
-                self._rerun(cell, given, *self._first)
-            return cell
-
         final = self.advance(given, segment, start, outputs)
-        self._twin.rehearse(run_first)
-        self._first = None
+        first, self._first = self._first, None
+        assert first is not None
+        self._twin.finish(first[1].moment, lambda cell: self._rerun(cell, given, *first))
         return final
 
     def _rerun(self, cell: nn.Module, given: Given, segment: Segment, start: Checkpoint) -> tuple[Operands, Stepped]:
@@ -84,7 +85,7 @@ class LoopEngine:
         with self._twin.at(start.moment, grad=True) as cell:
             operands, stepped = self._rerun(cell, given, segment, start)
             digests = digest(stepped.outputs), self._digests[leaf]
-            require_repeated(stepped.state, end_state, digests, type(self._cell).__name__)
+            require_repeated(stepped.state, end_state, digests, name_of(self._cell))
             own = operands.inputs + operands.state + operands.initial
             weight_grads, grads = self._twin.gradients(stepped.outputs + stepped.state, upstream, own)
         for position, grad in enumerate(weight_grads):

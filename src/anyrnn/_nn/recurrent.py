@@ -9,6 +9,7 @@ from torch import nn
 
 from anyrnn._arguments import read_call, read_switch
 from anyrnn._capture.eager import eager
+from anyrnn._cell.function import FunctionCell
 from anyrnn._dispatch import run
 from anyrnn._nn.stack import run_stack
 from anyrnn._scan import as_given
@@ -121,7 +122,8 @@ def _read_cells(cells: Any, name: str) -> nn.ModuleList:
     if not found:
         raise ValueError(f"{name} must hold at least one cell, but is empty")
     for cell in found:
-        read_cell(cell)
+        if isinstance(read_cell(cell), FunctionCell):
+            raise TypeError(f"each cell must be an nn.Module, so that its weights are the layer's, but one is {cell!r}")
     return nn.ModuleList(found)
 
 

@@ -11,11 +11,16 @@ from anyrnn import _tree
 from anyrnn._arguments import Call, Inputs
 from anyrnn._capture.transforms import has_derivative, value_of
 from anyrnn._cell.call import Form, Operands, Stepped
-from anyrnn._dispatch import callers_level, run
+from anyrnn._cell.probe import check_fit
+from anyrnn._cell.reach import trained_by
+from anyrnn._cell.sandbox import is_trial
+from anyrnn._cell.snapshot import Irreversible
+from anyrnn._cell.stock import is_stock
+from anyrnn._dispatch import callers_level, choose, run, run_route
 from anyrnn._layout import Flags, Integers, Ragged
 from anyrnn._state.columns import Columns, replaced, take
 from anyrnn._state.connection import Connection
-from anyrnn._state.fit import fitted_columns, in_order, require_storable
+from anyrnn._state.fit import fitted_columns, in_order, require_storable, require_zero_start
 from anyrnn._state.history import History
 from anyrnn._state.keys import Keys
 from anyrnn._state.repeatable import require_repeatable
@@ -38,22 +43,41 @@ class Advance:
         self._subject, self._table, self._policy = subject, table, policy
         self._grad = torch.is_grad_enabled()
         self._connection = connection if self._grad else None
-        self._learns = self._grad and any(map(has_derivative, subject.tensors))
-        self._replays = self._learns and policy.history != 0
+        self._set_replays(table.history is not None)
+
+    def _set_replays(self, learns: bool) -> None:
+        self._replays = self._grad and self._policy.history != 0 and learns
         # History needs the state before each step. Under a budget it cannot be had for all steps at once.
-        self._reveals = self._replays and policy.memory is None
-        self._memory = policy.memory, 2 if self._replays else 1
+        self._reveals = self._replays and self._policy.memory is None
+        self._memory = self._policy.memory, 2 if self._replays else 1
+
+    def _learns(self, inputs: Inputs, columns: Columns) -> bool:
+        cell, layout = self._subject.cell, inputs.layout
+        if any(map(has_derivative, cell.parameters())) or (
+            self._subject.has_initial_state and trained_by(cell.initial_state)
+        ):
+            return True
+        if is_stock(cell):
+            return False
+        operands = Operands(inputs.leaves, [slot.zeros(layout.rows) for slot in columns.slots], [])
+        weights = check_fit(cell, Form(inputs.x, inputs.context, columns.structure), operands, layout)[1]
+        return any(map(has_derivative, weights))
 
     def call(self, inputs: Inputs, keys: Keys, slots: Integers, update: bool, keyless: bool) -> Stepped:
         """`keys` are distinct, one for each row of the layout, and `slots` is what the table finds for them."""
         subject, table, layout = self._subject, self._table, inputs.layout
+        if update and is_trial():
+            raise Irreversible("it stores state in a Stateful of its own")
         columns = fitted_columns(subject, table, inputs, layout.rows)
         assert columns is not None
         if (device := inputs.leaves[0].device) != columns.slots[0].device:
             raise ValueError(f"x is on {device}, but the state is on {columns.slots[0].device}; move one with .to()")
+        require_zero_start(subject, table, inputs, slots)
+        if self._grad and self._policy.history != 0:
+            self._set_replays(self._learns(inputs, columns))
         form = Form(inputs.x, inputs.context, columns.structure, reveals_state=self._reveals)
         restarts = layout.has_starts
-        initial = self._initial(columns, slots, self._learns or restarts)
+        initial = self._initial(columns, slots, restarts or self._reaches_initial(slots))
         continues = moves = layout.counts() > 0
         if self._replays or self._connection:
             by_row = layout.restarts()
@@ -68,8 +92,13 @@ class Advance:
         # A learned initial state stays in the graph even when unused, or DDP would wait for its gradient.
         initial = initial if restarts or any(leaf.requires_grad for leaf in initial) else []
         call = Call.of(subject, form, Operands(inputs.leaves, state, initial, inputs.constants), layout, *self._memory)
-        stepped = run(call, self._policy.backend)
-        if self._replays and all(value_of(leaf) is not None for leaf in stepped.state):  # vmap allows no comparison
+        call.keyed, call.skips_initial = not keyless, not initial and subject.has_initial_state
+        route = choose(call, self._policy.backend)
+        stepped = run_route(route, self._policy.backend)
+        is_pure = route.capture is not None and not route.capture.program.step.noise
+        if (
+            self._replays and not is_pure and all(value_of(leaf) is not None for leaf in stepped.state)
+        ):  # vmap allows no comparison
             require_repeatable(call)
         if self._grad and self._policy.history != 0:
             self._warn_of_encoder(inputs)
@@ -103,9 +132,13 @@ class Advance:
     def state(self, columns: Columns, slots: Integers) -> list[Tensor]:
         """Copies, with a gradient only inside a connection."""
         with torch.set_grad_enabled(self._connection is not None):
-            initial = self._initial(columns, slots, self._connection is not None and self._replays)
+            initial = self._initial(columns, slots, self._connection is not None and self._reaches_initial(slots))
             wanted = np.full(len(slots), self._connection is not None)
             return [leaf.clone() for leaf in self._recall(columns, slots, initial, wanted)]
+
+    def _reaches_initial(self, slots: Integers) -> bool:
+        history = self._table.history
+        return self._replays and history is not None and bool(history.from_initial[slots[slots >= 0]].any())
 
     def _initial(self, columns: Columns, slots: Integers, wanted: bool) -> list[Tensor]:
         """Empty where it is zeros, or of no use."""
@@ -153,6 +186,7 @@ class Advance:
         operands = Operands([leaf.unsqueeze(1) for leaf in inputs], first, [])
         form = Form(x, context, columns.structure, reveals_state=self._reveals)
         call = Call.of(self._subject, form, operands, Ragged(counts, np.arange(len(inputs[0]))), *self._memory)
+        call.keyed = True
         return _with_gradient_of(run(call, self._policy.backend).state, state, rows)
 
     def _warn_of_encoder(self, inputs: Inputs) -> None:

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from torch import nn
-
 from anyrnn import _tree
-from anyrnn._arguments import KERNELS_ONLY, Events, read_events, read_sequences, read_switch
+from anyrnn._arguments import Events, read_events, read_sequences, read_switch
 from anyrnn._capture.eager import eager
 from anyrnn._capture.environment import in_backward
 from anyrnn._flags import read_event_flags
@@ -15,7 +13,7 @@ from anyrnn._state.keys import INTEGERS, Keys, into_rows, read_keys, row_numbers
 from anyrnn._state.live import Live, Shortcut, is_plain
 from anyrnn._state.store import Store
 from anyrnn._state.table import Table
-from anyrnn._subject import Subject, read_subject
+from anyrnn._subject import Cell, Subject, read_subject
 
 
 class Calls:
@@ -24,11 +22,11 @@ class Calls:
         self._live: Live | None = None
         self.shortcut: Shortcut | None = None
 
-    def chunk(self, cell: nn.Module, x: Any, keys: Any, **options: Any) -> Any:
+    def chunk(self, cell: Cell, x: Any, keys: Any, **options: Any) -> Any:
         _require_plain_call()
         with self.store.lock:
             table, connection = self.store.for_writing()
-            subject = read_subject(cell, self.policy.backend in KERNELS_ONLY)
+            subject = read_subject(cell)
             inputs = read_sequences(subject, x, batch_first=self.policy.batch_first, **options)
             given = _read_keys(keys, inputs.layout.rows, "rows", table)
             if keys is not None:
@@ -38,12 +36,12 @@ class Calls:
         return _tree.unflatten(structure, [leaf.transpose(0, 1) for leaf in y] if inputs.layout.batch_first else y)
 
     @eager
-    def step(self, cell: nn.Module, x: Any, keys: Any, starts: Any, context: Any, update: bool) -> Any:
+    def step(self, cell: Cell, x: Any, keys: Any, starts: Any, context: Any, update: bool) -> Any:
         _require_plain_call()
         with self.store.lock:
             update = read_switch(update, "update")
             table, connection = self.store.for_writing() if update else self.store.current()
-            subject = read_subject(cell, self.policy.backend in KERNELS_ONLY)
+            subject = read_subject(cell)
             events = read_events(x, context)
             flags = read_event_flags(starts, "starts", events.size)
             given = _read_keys(keys, events.size, "events", table)
@@ -61,7 +59,7 @@ class Calls:
         return _tree.unflatten(structure, [leaf.flatten(0, 1) for leaf in y])
 
     def _live_for(self, subject: Subject, table: Table, events: Events, slots: Integers) -> Live | None:
-        if not (subject.recognised.sealed and table.fitted and events.size and slots.min() >= 0):
+        if not (subject.seal and table.fitted and events.size and slots.min() >= 0):
             return None
         if not is_plain(events.leaves):
             return None

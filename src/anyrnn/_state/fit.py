@@ -3,28 +3,37 @@
 import operator
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from anyrnn import _tree
 from anyrnn._arguments import Inputs, read_rows
 from anyrnn._cell.call import sketch
-from anyrnn._cell.probe import ROWS
 from anyrnn._cell.samples import Slot
-from anyrnn._layout import Grid
+from anyrnn._cell.stock import stock_state_count
+from anyrnn._cell.tokens import ROWS
+from anyrnn._cell.zeros import NotZeros
+from anyrnn._layout import Grid, Integers
 from anyrnn._state.columns import Columns, describe_rows, is_convertible
 from anyrnn._state.table import Table
 from anyrnn._subject import Subject
 
 
-def fitted_columns(subject: Subject, table: Table, inputs: Inputs | None, rows: int = ROWS) -> Columns | None:
-    """The table's state, or an empty one if it has none. Without `inputs`, None if the cell does not say its state."""
+def fitted_columns(
+    subject: Subject, table: Table, inputs: Inputs | None, rows: int = ROWS, given: bool = False
+) -> Columns | None:
+    """The table's state, or an empty one if it has none. Without `inputs`, None if the cell does not say its state.
+
+    With `given`, the caller has a state that will do.
+    """
     if table.state is not None and table.fitted:
         return table.state
     try:
         blank = _blank(subject, inputs, rows)
-    except ValueError:
-        if table.state is None or subject.has_initial_state:
+    except Exception as error:
+        # Another library's `initial_state` may take something other than a number of rows.
+        if (table.state is None and not given) or (isinstance(error, ValueError) and subject.has_initial_state):
             raise
         blank = None  # the cell cannot say, so what set_state or load gave stands, and a start means zeros
     if table.state is None:
@@ -33,6 +42,23 @@ def fitted_columns(subject: Subject, table: Table, inputs: Inputs | None, rows: 
         conform(table, blank)
     table.fitted = blank is not None or inputs is not None
     return table.state
+
+
+def require_zero_start(subject: Subject, table: Table, inputs: Inputs, slots: Integers) -> None:
+    """New keys begin from zeros, which must be what the cell makes of None on their own first step.
+
+    `slots` has -1 for each. The first call has been tested already, to find the state.
+    """
+    if stock_state_count(subject.cell) or subject.has_initial_state or not table.size:
+        return
+    if not len(new := np.flatnonzero(slots < 0)):
+        return
+    try:
+        subject.zero_state(inputs.x, inputs.context, inputs.leaves, inputs.layout, new)
+    except NotZeros:
+        raise
+    except ValueError:  # it does not take None, and its state has come from set_state or load
+        return
 
 
 def conform(table: Table, blank: Columns) -> None:
@@ -64,7 +90,7 @@ def _blank(subject: Subject, inputs: Inputs | None, rows: int) -> Columns | None
         return Columns(structure, list(map(Slot.of, leaves)))
     if inputs is None and (inputs := _made_up_inputs(subject.cell)) is None:
         return None
-    structure, slots = subject.zero_state(inputs.x, inputs.context, inputs.leaves)
+    structure, slots, *_ = subject.zero_state(inputs.x, inputs.context, inputs.leaves, inputs.layout)
     if _is_autocast(inputs.leaves[0]):
         dtype = next((weight.dtype for weight in subject.cell.parameters()), torch.get_default_dtype())
         slots = tuple(slot._replace(dtype=dtype) if slot.dtype.is_floating_point else slot for slot in slots)
@@ -72,7 +98,7 @@ def _blank(subject: Subject, inputs: Inputs | None, rows: int) -> Columns | None
 
 
 def _made_up_inputs(cell: nn.Module) -> Inputs | None:
-    if type(cell).forward not in (nn.LSTMCell.forward, nn.GRUCell.forward, nn.RNNCell.forward):
+    if stock_state_count(cell) is None:
         return None
     x = next(cell.parameters()).new_zeros(1, 1, vars(cell)["input_size"])
     return Inputs([x], _tree.LEAF, _tree.NOTHING, Grid(1, 1), [])

@@ -15,7 +15,7 @@ from anyrnn._layout import Grid, Integers
 from anyrnn._state.keys import Keys, read_keys
 from anyrnn._state.store import Store
 from anyrnn._state.table import Table
-from anyrnn._subject import Sealed, Subject
+from anyrnn._subject import Cell, Sealed, Subject
 from anyrnn._transfer import CPU
 from anyrnn._tree import LEAF, NOTHING
 
@@ -30,13 +30,17 @@ class Live:
         inputs = events.laid_out(Grid(1, events.size))
         operands = Operands(inputs.leaves, [slot.zeros(inputs.layout.rows) for slot in table.state.slots], [])
         call = Call.of(subject, Form(inputs.x, inputs.context, table.state.structure), operands, inputs.layout)
+        call.keyed = True
         with torch.no_grad():
-            self._capture, runner, *_ = choose(call, backend)
-        weights = dict(enumerate(subject.recognised.weights))
-        self.stepper = runner.stepper(weights) if isinstance(runner, CpuRunner) else None
+            route = choose(call, backend)
+        assert subject.seal is not None
+        self._capture, self.stepper, self._version = route.capture, None, subject.seal.version
+        if route.capture and route.record and route.record.sealed and isinstance(route.runner, CpuRunner):
+            self.stepper = route.runner.stepper(route.capture.by_position(route.record))
 
     def suits(self, subject: Subject, table: Table, events: Events) -> bool:
-        return subject is self._subject and self._form == _form_of(table, events)
+        same = subject is self._subject and subject.seal is not None and subject.seal.version is self._version
+        return same and self._form == _form_of(table, events)
 
     def step(self, table: Table, leaves: list[Tensor], slots: Integers, update: bool) -> Stepped:
         assert self.stepper and self._capture and table.state
@@ -47,9 +51,7 @@ class Live:
             table.detach(slots)
         return Stepped(outputs, self._capture.output_structure, [])
 
-    def shortcut(
-        self, cell: nn.Module, store: Store, events: Events, slots: Integers, keyless: bool
-    ) -> "Shortcut | None":
+    def shortcut(self, cell: Cell, store: Store, events: Events, slots: Integers, keyless: bool) -> "Shortcut | None":
         """For the step just taken, if it is as large as the last, with one tensor in and out."""
         table, rows = store.current().table, len(slots)
         assert self.stepper and self._capture and table.state
@@ -68,11 +70,15 @@ class Shortcut:
     def __init__(self, repeater: Repeater, cell: Sealed, store: Store, slots: Integers, keyless: bool) -> None:
         """`slots` is the array that the repeater reads."""
         self._take, self._cell, self._subject, self._store = repeater.take, cell, cell.sealed, store
+        assert cell.sealed.seal is not None
+        self._seal, self._checks = cell.sealed.seal, cell.sealed.seal.checks
         self._version, self._slots, self._keyless = store.scope.get().table.version, slots, keyless
 
     def take(self, cell: nn.Module | None, x: Tensor, keys: object) -> Tensor | None:
         """None if the call must go the long way."""
         if cell is not self._cell or self._cell.sealed is not self._subject or (keys is None) is not self._keyless:
+            return None
+        if self._checks and not (self._seal.checks is self._checks and self._seal.holds()):
             return None
         if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()) or is_intercepted():
             return None

@@ -1,62 +1,72 @@
 """Refuses history for a cell whose steps would come out differently when they are replayed."""
 
-import weakref
-
 import torch
 from torch import Tensor
 
 from anyrnn._arguments import Call
-from anyrnn._capture.environment import isolated, watching_draws
-from anyrnn._capture.registry import Profile
+from anyrnn._capture.environment import isolated
+from anyrnn._capture.registry import acquaintance
 from anyrnn._cell.call import take_step
-from anyrnn._cell.probe import MISFITS, first_tokens
-from anyrnn._cell.rehearsal import rehearsed
+from anyrnn._cell.function import name_of
+from anyrnn._cell.holders import Kind
+from anyrnn._cell.probe import MISFITS, some_tokens
+from anyrnn._cell.record import Recording
 from anyrnn._cell.samples import Sampler, Slot
-from anyrnn._cell.sandbox import DRAWS_IN_PYTHON, trial
-
-# With the hooks that the cell had, which its guard does not tell apart.
-_cleared: "weakref.WeakKeyDictionary[Profile, list[int]]" = weakref.WeakKeyDictionary()
+from anyrnn._cell.sandbox import trial
+from anyrnn._cell.snapshot import HOOKS, Snapshot
 
 
 def require_repeatable(call: Call) -> None:
     """For a call that has just run."""
-    profile, modules = call.recognised.profile, call.cell.modules()
-    hooks = (
-        [key for part in modules for key in (*part._forward_pre_hooks, *part._forward_hooks)]
-        if profile.obstacle
-        else []
-    )
-    if (_cleared.get(profile) == hooks and not call.recognised.unsettled) or not call.layout.counts().any():
+    known, snapshot = acquaintance(call.owner), Snapshot(call.cell)
+    hooks = [key for module in snapshot.hooked for name in HOOKS for key in getattr(module, name)]
+    rates = [
+        item
+        for holder in snapshot.holders.values()
+        if holder.kind is Kind.ATTRIBUTES
+        for item in holder.contents.values()
+    ]
+    fingerprint = hash((snapshot.fingerprint(), *hooks, *[rate == 0 for rate in rates if type(rate) is float]))
+    if known.repeatable == fingerprint or not call.layout.counts().any():
         return
     with isolated(False):
         fault = _find_fault(call)
     if fault:
         raise ValueError(
-            f"history cannot replay the steps of {type(call.owner).__name__}, because it {fault}; use history=0 with "
+            f"history cannot replay the steps of {name_of(call.owner)}, because it {fault}; use history=0 with "
             "connected(), or move that part out of the cell"
         )
-    if not call.recognised.unsettled:
-        _cleared[profile] = hooks
+    known.repeatable = fingerprint
 
 
 def _find_fault(call: Call) -> str | None:
-    inputs, state = first_tokens(call.operands, call.layout)
+    inputs, state = some_tokens(call.operands, call.layout)
     if state[0].is_meta:
         return None
     sampler = Sampler()
-    with trial(call.cell, sampler.weight) as run, rehearsed(), watching_draws() as draws:
+    swaps = {id(weight): sampler.weight(weight.detach()) for weight in call.cell.parameters()}
+    with trial(call.cell, Recording(swaps=swaps)) as run:
 
         def step(inputs: list[Tensor], state: list[Tensor]) -> list[Tensor]:
-            return take_step(run.cell, call.form, inputs, state).state
+            return take_step(call.cell, call.form, inputs, state).state
 
-        first, second = step(inputs, state), step(inputs, state)
+        first, present = step(inputs, state), run.sandbox.snapshot.present()
+        second = step(inputs, state)
+        counts = [
+            run.sandbox.snapshot.name_of(holder.owner, key)
+            for holder, keys in run.sandbox.snapshot.changes(present)
+            for key in keys
+            if key != "" and type(holder.present().get(key)) is int
+        ]
         try:
             # The first row again, among other neighbours.
             others = step([leaf[[0, 0, -1]] for leaf in inputs], [_among_strangers(leaf, sampler) for leaf in state])
         except MISFITS:  # made-up state need not suit it
             others = first
-    if draws or run.effect == DRAWS_IN_PYTHON:
-        return f"draws random numbers ({draws[0] if draws else 'in Python'})"
+    if run.log.drawing or any(holder.kind is Kind.GENERATOR for holder, _ in run.sandbox.changes):
+        return f"draws random numbers ({next(iter(run.log.drawing.values()), 'in Python')})"
+    if counts:
+        return f"changes itself as it runs: it counts in {counts[0]}"
     if not all(torch.allclose(once, twice, 0, 0, equal_nan=True) for once, twice in zip(first, second)):
         return "changes itself as it runs"
     if not all(_alike(ours[0], theirs[0]) for ours, theirs in zip(first, others)):

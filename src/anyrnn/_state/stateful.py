@@ -31,7 +31,7 @@ from anyrnn._state.keys import read_keys, row_numbers
 from anyrnn._state.snapshot import Snapshot, Unreadable, from_snapshot, to_snapshot
 from anyrnn._state.store import Store
 from anyrnn._state.table import Table
-from anyrnn._subject import read_cell, read_subject
+from anyrnn._subject import Cell, read_cell, read_subject
 
 
 class Stateful(nn.Module):
@@ -49,7 +49,7 @@ class Stateful(nn.Module):
     Each call is its own graph, so nothing needs detaching. A call that raises changes nothing.
 
     Args:
-        cell: As for `scan`.
+        cell: As for `scan`. If it is no module, the weights that it reads are not among `parameters()`.
         history: How many of a key's earlier steps the gradient reaches; None for all since its last start or
             `detach`. They are replayed from copies of their inputs, with the current weights.
         batch_first: A chunk, its output and its flags are `[B, T, ...]`.
@@ -61,7 +61,7 @@ class Stateful(nn.Module):
 
     def __init__(
         self,
-        cell: nn.Module,
+        cell: Cell,
         *,
         history: int | None = 0,
         batch_first: bool = False,
@@ -136,7 +136,7 @@ class Stateful(nn.Module):
                 given = read_keys(keys)
                 given.require_distinct("give each key one state")
             read_rows(state, "state", given.size, leaves[0].device, "keys")
-            columns = fitted_columns(read_subject(self.cell), table, None, given.size)
+            columns = fitted_columns(read_subject(self.cell), table, None, given.size, given=True)
             columns = columns or Columns(structure, list(map(Slot.of, leaves)))
             leaves = in_order(state, "state", given.size, columns)
             if not given.size:

@@ -1,6 +1,5 @@
 """Regularisers that wrap any cell, and leave it as it is."""
 
-import importlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from anyrnn._cell.call import is_pair, sketch
+from anyrnn.cells._zeros import zero_state
 
 # functional_call swaps weights in the module itself, so two threads at once could leave a masked one there.
 _SWAPPING = threading.RLock()
@@ -26,7 +26,7 @@ def _read_probability(p: Any) -> float:
 
 
 def _each(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Maps the tensors of values that nest alike. Guards walk all code that a cell reaches, so this is kept small."""
+    """Maps the tensors of values that nest alike."""
     if isinstance(tree, dict):
         items = {key: _each(function, tree[key], *(other[key] for other in others)) for key in tree}
         return items if isinstance(tree, defaultdict) else type(tree)(items)
@@ -101,8 +101,7 @@ class Zoneout(_Wrapper):
 
     def forward(self, x: Any, state: Any = None, **context: Any) -> Any:
         if state is None and (state := self._start(x)) is None:
-            # Imported by name, or guards would follow it and check all of the probe's code at every call.
-            state = importlib.import_module("anyrnn.cells._zeros").zero_state(self.cell, x, context.get("context"))
+            state = zero_state(self.cell, x, context.get("context"))
         result = self.cell(x, _each(torch.clone, state), **context)  # the cell may write to its state
         if _alike(state, result):
             return _each(self._mix, result, state)

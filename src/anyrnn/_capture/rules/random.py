@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from anyrnn._capture.numbers import COMPLEMENT
 from anyrnn._capture.rules.reductions import first_position
 from anyrnn._capture.rules.table import Result, Rule
-from anyrnn._capture.traced import Traced, checked, pointwise
-from anyrnn._compiler.ir import Check, Draw
+from anyrnn._capture.traced import Batch, Traced, checked, pointwise
+from anyrnn._compiler.ir import Check, Draw, Number
 from anyrnn._compiler.views import dense_strides
 from anyrnn._errors import NotFusable
 
@@ -19,8 +20,15 @@ def _noise(like: Result, method: str, *args: Any, dtype: torch.dtype | None = No
     shape, axis = batch.split([like.shape[dim] for dim in order])
     role = "weights" if axis is None else "inputs"
     node = batch.graph.input(role, batch.counts[role] + len(batch.noise), shape, dtype or like.dtype)
+    args = tuple(_as_argument(batch, method, arg) for arg in args)
     batch.noise.append(Draw(node, method, args, math.prod(shape[: axis or 0])))
     return Traced(batch, node, shape, axis).permute([order.index(dim) for dim in range(len(order))])
+
+
+def _as_argument(batch: Batch, method: str, value: Any) -> Any:
+    if (derived := batch.markers.find(value)) is None:
+        return value
+    return Number(derived.position, method == "bernoulli_" and derived.formula == COMPLEMENT)
 
 
 def _fills(method: str) -> Rule:

@@ -1,29 +1,38 @@
-"""A trace is used again only while the cell would compute the same."""
+"""A kernel is used again only while the cell computes the same, and to find that out leaves no trace."""
 
 import array
 import collections
 import configparser
+import contextlib
 import contextvars
 import copy
+import cProfile
 import ctypes
 import dataclasses
 import enum
+import functools
 import gc
 import itertools
+import logging
 import os
 import pickle
+import queue
+import sys
+import threading
 import types
 import weakref
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from cells import Elman, LayerNormLSTM
-from oracle import assert_close, compare
+from oracle import assert_as_by_hand, assert_close, by_hand, compare
 from torch import nn
 
 import anyrnn
 from anyrnn._capture import registry
+from anyrnn._torch import redispatch
 
 X = torch.linspace(-2, 2, 24).view(4, 2, 3)
 GAIN = 1.0
@@ -157,14 +166,244 @@ def test_a_number_is_watched_wherever_it_is_held(name, monkeypatch):
     assert not torch.allclose(fused_equals_loop(cell), before, atol=1e-3)
 
 
-def test_what_cannot_be_watched_is_not_fused():
-    numbers = itertools.repeat(1.0)
-    assert "no guard can look into" in anyrnn.explain(Elman(shape=lambda z: z * next(numbers)), X).reason
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+def test_an_iterator_is_advanced_by_the_loop_alone():
+    numbers = itertools.count(1)
+    cell = Elman(shape=lambda z: z / next(numbers))
+    assert "iterator numbers" in anyrnn.explain(cell, X).reason
+    anyrnn.scan(cell, X)
+    assert next(numbers) == len(X) + 1
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+def test_an_attribute_of_a_tensor():
     gain = torch.ones(5)
-    cell = Elman(shape=lambda z: z * getattr(gain, "multiplier", 1.0))
+    cell = Elman(shape=lambda z: z * getattr(gain, "multiplier", 1.0) * gain)
     fused_equals_loop(cell)
     gain.multiplier = 2.0
-    assert "attribute of a tensor" in anyrnn.explain(cell, X).reason
+    assert_as_by_hand(cell, X, torch.zeros(2, 5))
+
+
+def test_configs_with_as_many_but_other_attributes():
+    class Defaults:
+        rate, gain = 0.1, 1.0
+
+    for name in ("rate", "gain"):
+        setattr(config := Defaults(), name, 3.0)
+        fused_equals_loop(Elman(shape=lambda z, config=config: z * config.gain))
+
+
+def test_a_file_and_a_patch_to_torch(tmp_path, monkeypatch):
+    path = tmp_path / "gain"
+    cell = Elman(shape=lambda z: F.relu(z) * float(path.read_text()))
+    results = []
+    for text, relu in (("1", torch.relu), ("2", torch.relu), ("2", torch.sin)):
+        path.write_text(text)
+        if redispatch:  # older versions of torch do not show what is inside F.relu
+            monkeypatch.setattr(torch, "relu", relu)
+        results.append(float(fused_equals_loop(cell).sum()))
+    assert len(set(results)) == (3 if redispatch else 2)
+
+
+def test_a_patch_to_torchs_own_cell(monkeypatch):
+    cell, forward = nn.GRUCell(3, 5), nn.GRUCell.forward
+    before = fused_equals_loop(cell)
+    monkeypatch.setattr(nn.GRUCell, "forward", lambda self, x, h=None: forward(self, x, h) / 2)
+    assert not torch.allclose(fused_equals_loop(cell), before)
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+def test_a_function_mode_of_the_users():
+    class Scaling(torch.overrides.TorchFunctionMode):
+        gain = 2.0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {}) * self.gain if func is torch.tanh else func(*args, **kwargs or {})
+
+    cell = Elman()
+    fused_equals_loop(cell)
+    with Scaling() as mode:
+        for mode.gain in (2.0, 0.5):
+            assert_as_by_hand(cell, X, torch.zeros(2, 5))
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+@pytest.mark.parametrize("rows", [4, 1500])
+def test_a_batch_size_that_is_treated_apart(rows):
+    cell = Elman(shape=lambda z: z * 2 if len(z) == rows else z)
+    for count in (3, rows, 3):
+        assert_as_by_hand(cell, torch.randn(3, count, 3), torch.zeros(count, 5))
+
+
+def test_sizes_that_follow_the_rows_need_one_trace(captures):
+    cell = Elman(hidden=6, shape=lambda z: z.view(len(z) * 2, 3).softmax(-1).view(len(z), 6) + z.new_ones(len(z), 1))
+    for rows in (1, 2, 3, 6, 12):
+        compare(cell, torch.randn(3, rows, 3))
+    assert len(captures) == 1
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_torchscript_and_compiled_helpers():
+    @torch.jit.script
+    def scripted(z, gain: float):
+        return z.sin() * gain
+
+    settings = Config()
+    for helper in (scripted, torch.compile(lambda z, gain: z.sin() * gain, backend="eager")):
+        cell = Elman(shape=lambda z, helper=helper: helper(z, settings.gain))
+        for settings.gain in (1.5, 2.5, 3.5):
+            fused_equals_loop(cell)
+
+
+def test_what_the_step_does_not_read_counts_for_nothing():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.other = Elman(), nn.Linear(2, 2)
+            self.words, self.batches = {str(number): [number] for number in range(50_000)}, iter(range(9))
+            self.logger = logging.getLogger("a model")
+            self.other.register_forward_hook(print)
+            self.register_forward_hook(lambda *_: None)
+
+        def step(self, x, h):
+            self.logger.debug("a step")
+            return self.cell(x, h)
+
+        def forward(self, x):
+            self.calls = next(self.batches) + len(self.words)
+            return anyrnn.scan(self.step, x, torch.zeros(2, 5), backend="fused")[0]
+
+    model = Model()
+    assert_close(model(X), by_hand(model.cell, X, torch.zeros(2, 5))[0])
+
+
+class Truncating(Elman):
+    """While it has a period, it counts its steps, in a way that shows in no op until the period is over."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.period, self.where = None, where
+        self.steps, self.stats, self.seen, self.clock = 0, {"steps": 0}, [], Clock()
+
+    def count(self):
+        global STEPS
+        if self.where == "attribute":
+            self.steps += 1
+        elif self.where == "dict":
+            self.stats["steps"] += 1
+        elif self.where == "list":
+            self.seen.append(None)
+        elif self.where == "object":
+            self.clock.tick()
+        elif self.where == "built name":
+            getattr(self, "".join(["st", "ats"]))["steps"] += 1
+        else:
+            STEPS += 1
+        return self.steps + self.stats["steps"] + len(self.seen) + self.clock.time + STEPS
+
+    def forward(self, x, h):
+        return super().forward(x, h.detach() if self.period and self.count() % self.period == 0 else h)
+
+
+class Clock:
+    time = 0
+
+    def tick(self):
+        self.time += 1
+
+
+STEPS = 0
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+@pytest.mark.parametrize("memory", [None, 400_000])
+@pytest.mark.parametrize("where", ["attribute", "dict", "list", "object", "built name", "global"])
+def test_a_counter_that_is_switched_on_later(where, memory, monkeypatch):
+    cell, x, upstream = Truncating(where), torch.randn(60, 2, 3), torch.randn(60, 2, 5)
+    fused_equals_loop(cell)
+    cell.period = 7
+    twin, results = copy.deepcopy(cell).double(), []
+    for module in (cell, twin):
+        monkeypatch.setitem(globals(), "STEPS", 0)
+        for _ in range(2):
+            run = functools.partial(anyrnn.scan, memory=memory) if module is cell else by_hand
+            y, _ = run(module, x.to(module.from_x.weight.dtype), module.initial_state(2))
+            results.append(torch.autograd.grad(y, module.from_h.weight, upstream.to(y.dtype))[0])
+        assert module.count() == 121
+    for ours, theirs in zip(results[:2], results[2:]):
+        assert_close(ours, theirs)
+    cell.period = None
+    assert anyrnn.explain(cell, x).backend == "fused"
+
+
+def test_a_cache_that_the_first_step_fills():
+    class Caching(Elman):
+        @functools.cached_property
+        def gain(self):
+            return 0.5
+
+        def forward(self, x, h):
+            self.rows = len(x)
+            return super().forward(x, h) * self.gain
+
+    fused_equals_loop(cell := Caching())
+    assert cell.rows == 2
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+@pytest.mark.parametrize("reseed", [torch.random.fork_rng, lambda: contextlib.nullcontext(torch.manual_seed(5))])
+def test_a_cell_that_sets_the_generator(reseed):
+    def noisy(z):
+        with reseed():
+            return z + torch.randn_like(z)
+
+    cell, results = Elman(shape=noisy), []
+    for run in (anyrnn.scan, by_hand):
+        torch.manual_seed(1)
+        results.append([run(cell, X, torch.zeros(2, 5))[0], torch.rand(3)])
+    list(map(assert_close, *results))
+
+
+def test_other_threads_keep_their_writes_and_their_draws():
+    shared, drawn, asked, done = types.SimpleNamespace(gain=0.7, served=0), [], queue.Queue(), queue.Queue()
+
+    def serve():
+        while asked.get():
+            shared.served += 1
+            drawn.append(float(torch.rand((), dtype=torch.float64)))
+            done.put(True)
+
+    def let_it_serve(frame, event, _):
+        """In the middle of every run of the step."""
+        if event == "call" and frame.f_code is step.__code__:
+            asked.put(True)
+            done.get()
+
+    def step(z):
+        return F.dropout(z, 0.3) * shared.gain
+
+    (thread := threading.Thread(target=serve)).start()
+    earlier = sys.gettrace()
+    sys.settrace(let_it_serve)
+    try:
+        anyrnn.scan(Elman(shape=step), X, backend="fused")
+    finally:
+        sys.settrace(earlier)
+        asked.put(False)
+        thread.join()
+    assert 5 < shared.served == len(drawn) == len(set(drawn))
+
+
+def test_under_a_profiler():
+    with cProfile.Profile() as profile:
+        fused_equals_loop(Elman(shape=lambda z: z.cos()))
+        helper(X)
+    assert any(entry.code is helper.__code__ for entry in profile.getstats())
+
+
+def test_one_step_needs_no_kernel(captures):
+    compare(Elman(), X[:1], backend="auto")
+    assert not captures
 
 
 def test_weights_that_are_untied_or_thawed():
@@ -203,14 +442,6 @@ def test_a_backward_that_reads_a_global(monkeypatch):
             fused_equals_loop(cell)
 
 
-@pytest.fixture
-def captures(monkeypatch):
-    made, capture = [], registry.capture
-    monkeypatch.setattr(registry, "capture", lambda *args: made.append(args[3]) or capture(*args))
-    monkeypatch.setattr(registry, "_profiles", {})
-    return made
-
-
 def test_one_trace_serves_all_sizes_and_copies(captures):
     cell = Tunable()
     for steps, rows in [(4, 2), (1, 1), (7, 33), (0, 5), (2, 2003)]:
@@ -229,18 +460,18 @@ def test_switching_back_and_forth_traces_each_way_once(captures):
     assert len(captures) == 2
 
 
-def test_an_attribute_that_never_settles_goes_to_the_loop(captures, monkeypatch):
-    monkeypatch.setattr(registry, "MAX_RETRACES", 3)
-    cell = Tunable()
+def test_an_index_that_never_settles_goes_to_the_loop(captures):
+    settings = types.SimpleNamespace(shift=0)
+    cell = Elman(hidden=17, shape=lambda z: z.roll(settings.shift, 1))
+    registry.acquaintance(cell).retraces_left = 3
 
-    def anneal():
-        for _ in range(10):
-            cell.temperature *= 0.9
-            assert_close(anyrnn.scan(cell, X)[0], anyrnn.scan(cell, X, backend="reference")[0])
+    def run():
+        for settings.shift in range(1, 9):
+            assert_as_by_hand(cell, X, torch.zeros(2, 17))
 
-    with pytest.warns(UserWarning, match="temperature keeps changing.*buffer"):
-        anneal()
-    assert len(captures) <= 4
+    with pytest.warns(UserWarning, match="keeps changing"):
+        run()
+    assert len(captures) == 3
 
 
 def test_the_cell_is_left_as_it_was_and_not_kept_alive():

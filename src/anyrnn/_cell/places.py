@@ -1,0 +1,76 @@
+"""Whether the loop must keep each row in its place, at steps that only some rows take.
+
+Ordinarily the cell gets the rows that take a step and no others, which costs least, and keeps padding out of whatever
+it computes over rows. But a cell may know rows by their position: through a mask of its own, or hooks that pair what
+they see at different steps.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from anyrnn._cell.call import Form
+from anyrnn._cell.function import name_of
+from anyrnn._cell.probe import MISFITS, try_step
+from anyrnn._cell.record import Log
+from anyrnn._cell.samples import Sampler, Slot
+from anyrnn._cell.snapshot import Snapshot
+from anyrnn._cell.zeros import alike
+
+_SLICING = (Tensor.__getitem__, Tensor.__setitem__, Tensor.narrow, torch.narrow)
+
+
+def must_keep_places(cell: nn.Module, form: Form, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
+    """`inputs` and `state` are those of a step of all rows."""
+    rows, sampler = len(inputs[0]), Sampler()
+    # A state of zeros would hide whatever it is multiplied by.
+    state = [sampler.rows(Slot.of(leaf), rows) if leaf.is_floating_point() else leaf for leaf in state]
+
+    def step(chosen: list[int]) -> tuple[list[Tensor], Log]:
+        arguments = [[leaf.detach()[chosen] for leaf in leaves] for leaves in (inputs, state)]
+        stepped, log = try_step(cell, form, arguments[0], arguments[1], alike=True)
+        return stepped.outputs + stepped.state, log
+
+    has_hooks = _has_hooks(cell)
+    try:
+        results, log = step([0] * rows)
+    except Exception:  # the loop will say why, if it fails there too
+        return has_hooks
+    rough = any(leaf.is_floating_point() and leaf.element_size() < 4 for leaf in results)
+    tolerance = 3e-2 if rough else 1e-4
+    try:
+        holds_rows = _differ(log, step([0] * (rows + 1))[1])
+    except (*MISFITS, KeyError):
+        holds_rows = True
+    if not holds_rows and not has_hooks and alike(results, [leaf[:1].expand_as(leaf) for leaf in results], tolerance):
+        return False
+    try:
+        among_others = step(list(range(rows)))[0]
+    except MISFITS:  # made-up state need not suit it
+        return True
+    mixes = not alike([leaf[0] for leaf in results], [leaf[0] for leaf in among_others], tolerance)
+    if mixes and holds_rows:
+        raise ValueError(
+            f"{name_of(cell)} both mixes rows and knows them by their position, so it can be given neither the rows "
+            "that take a step alone nor all of them; pass what it keeps for each row as context= or in the state"
+        )
+    return not mixes
+
+
+def _has_hooks(cell: nn.Module) -> bool:
+    registry = nn.modules.module
+    return bool(Snapshot(cell).hooked or registry._global_forward_hooks or registry._global_forward_pre_hooks)
+
+
+def _differ(first: Log, second: Log) -> bool:
+    """In their ops, or in how much they slice from a weight. The second has one row more."""
+    if first.first_reading is not None and first.ops[: first.first_reading] == second.ops[: first.first_reading]:
+        return False
+    if first.ops != second.ops:
+        return True
+    for ours, theirs, user in zip(first.numbers, second.numbers, first.users):
+        op = first.ops[user]
+        if ours != theirs and op[0] in _SLICING and op[4] < 0:
+            return True
+    return False

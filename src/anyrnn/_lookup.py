@@ -1,0 +1,158 @@
+"""From a call to the capture that computes its step: watches the cell, and looks its record up."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from anyrnn._arguments import Call
+from anyrnn._capture import registry
+from anyrnn._capture.capture import Capture, capture
+from anyrnn._capture.environment import autocast_dtype, find_obstacle, find_unplain
+from anyrnn._capture.registry import CALLS_PER_RETRACE, MAX_RETRACES, TraceCache, acquaintance
+from anyrnn._capture.signature import Signature
+from anyrnn._cell.derived import is_caching, with_weights_derived
+from anyrnn._cell.layers import Direction, Stack
+from anyrnn._cell.observe import observe
+from anyrnn._cell.reach import trained_by
+from anyrnn._cell.samples import Slot
+from anyrnn._cell.stock import is_stock, stock_record
+from anyrnn._cell.tokens import KEYED_ROWS, ROWS
+from anyrnn._cell.watch import PLAINLY, Record, Watching
+from anyrnn._errors import NotFusable
+from anyrnn._reference import tie
+from anyrnn._transfer import CPU
+
+MAX_KINDS = 1024  # of call, for each frozen cell
+
+
+def is_for_gpu(backend: str, device: torch.device) -> bool:
+    return backend == "triton" or device != CPU
+
+
+def look_up(call: Call, backend: str) -> tuple[Call, Record, Capture]:
+    """With the call to run, which may hold a copy of the cell. Raises `NotFusable` if only the loop can run it."""
+    operands, device = call.operands, call.operands.inputs[0].device
+    on_gpu = is_for_gpu(backend, device)
+    if obstacle := find_obstacle(operands.inputs + operands.state + operands.initial, device, on_gpu):
+        raise NotFusable(obstacle)
+    if call.seal:
+        kind = _kind_of(call, on_gpu)
+        if (known := call.seal.captures.get(kind)) is not None:
+            return call, *known
+    if is_stock(call.cell):
+        record = stock_record(call.cell, call.layout.rows or ROWS)
+    else:
+        call, record = _with_record(call, backend)
+    if obstacle := record.obstacle or find_unplain(record.weights):
+        raise NotFusable(obstacle)
+    if not call.seal or not call.seal.admit(record):
+        call = with_idle_weights(call, record)
+        return call, record, _capture_of(call, record, backend, registry.traces)
+    found = _capture_of(call, record, backend, call.seal.traces)
+    registry.remember(call.seal.captures, kind, (record, found), MAX_KINDS)
+    return call, record, found
+
+
+def _kind_of(call: Call, on_gpu: bool) -> tuple[Any, ...]:
+    """All that the capture of a frozen cell depends on."""
+    operands = call.operands
+    return (
+        call.form,
+        None if call.keyed else call.layout.rows,
+        len(operands.constants),
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        on_gpu and (autocast_dtype(operands.inputs[0].device),),
+        *[(tuple(leaf.shape)[2:], leaf.dtype, leaf.device, leaf.requires_grad) for leaf in operands.inputs],
+        *[(tuple(leaf.shape)[1:], leaf.dtype, leaf.requires_grad) for leaf in operands.state + operands.initial],
+    )
+
+
+def _with_record(call: Call, backend: str) -> tuple[Call, Record]:
+    record = call.record or _watched(call, backend)
+    if (record.met_hook or is_caching()) and (cell := with_weights_derived(call.cell)) is not None:
+        call = dataclasses.replace(call, cell=cell, seal=None)
+        record = _watched(call, backend)
+    return call, record
+
+
+def with_idle_weights(call: Call, record: Record | None) -> Call:
+    """A learned initial state stays in the graph even when unused, or DDP would wait for its gradient."""
+    if not call.skips_initial or call.seal or isinstance(call.cell, (Direction, Stack)) or not torch.is_grad_enabled():
+        return call
+    known = acquaintance(call.owner)
+    if record and known.reads_all is record.key:
+        return call
+    read = set(map(id, record.weights if record else ()))
+    idle = [weight for weight in trained_by(call.cell.initial_state) if id(weight) not in read]
+    known.reads_all = record.key if record and not idle else None
+    operands = dataclasses.replace(call.operands, state=tie(call.operands.state, idle))
+    return dataclasses.replace(call, operands=operands, skips_initial=False)
+
+
+def _limit(call: Call) -> int | None:
+    return KEYED_ROWS if call.keyed else None
+
+
+def _watched(call: Call, backend: str) -> Record:
+    """A cell with effects is watched only now and then, while its settings stay the same."""
+    known = acquaintance(call.owner)
+    known.calls += 1
+    avoid = known.effects if backend == "auto" and known.calls % CALLS_PER_RETRACE else None
+    how = Watching(avoid=avoid) if avoid else PLAINLY
+    record = observe(call.cell, call.form, call.operands, call.layout, _limit(call), how)
+    known.effects = record.effects
+    return record
+
+
+def _capture_of(call: Call, record: Record, backend: str, cache: TraceCache) -> Capture:
+    known, signature = acquaintance(call.owner), _signature(call, record, backend)
+    if known.retraces_left < MAX_RETRACES:
+        known.retraces_left += 1 / CALLS_PER_RETRACE
+    if (found := cache.find(record, signature)) is not None:
+        return found
+    if backend == "auto" and record.snapshot is not None:
+        if known.retraces_left < 1:
+            raise NotFusable(
+                "the shape of context keeps changing between calls, or what the step computes does, and each change "
+                "needs a new kernel; pad context to one length, or to a few, and hold a changing index in a tensor"
+            )
+        known.retraces_left -= 1
+
+    def make(free: tuple[int, ...]) -> Capture:
+        real = record
+        if record.snapshot is None or record.is_replayed:
+            real = observe(call.cell, call.form, call.operands, call.layout, _limit(call), Watching(record.weights))
+        if real.obstacle:
+            raise NotFusable(real.obstacle)
+        if record.snapshot and (real.key != record.key or real.log.numbers != record.log.numbers):
+            raise NotFusable("another thread is changing it")
+        made = capture(call.cell, real, signature, free)
+        made.by_rows = made.by_rows if record.snapshot else {}
+        return made
+
+    return cache.add(record, signature, make)
+
+
+def _signature(call: Call, record: Record, backend: str) -> Signature:
+    operands, weights, grad = call.operands, record.weights, torch.is_grad_enabled()
+    device = operands.inputs[0].device
+    on_gpu = is_for_gpu(backend, device)
+    inputs_need_grad = tuple([grad and leaf.requires_grad for leaf in operands.inputs])
+    weights_need_grad = tuple([grad and weight.requires_grad for weight in weights])
+    differentiable = True in weights_need_grad or True in inputs_need_grad
+    return Signature(
+        call.form,
+        tuple([Slot.of(leaf, 2) for leaf in operands.inputs]),
+        len(operands.constants),
+        tuple([Slot.of(leaf) for leaf in operands.state]),
+        grad,
+        differentiable or (grad and any(leaf.requires_grad for leaf in operands.state + operands.initial)),
+        inputs_need_grad,
+        weights_need_grad,
+        torch.get_default_dtype(),
+        record.sealed,
+        on_gpu,
+        autocast_dtype(device) if on_gpu else None,
+    )
