@@ -72,6 +72,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/zoo.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/costs.py
+	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png
 	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))

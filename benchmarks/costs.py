@@ -46,6 +46,23 @@ def peak_bytes(ours, grad, shape):
     return peak_during(lambda: run(steps))
 
 
+class Decoder(nn.Module):
+    def __init__(self, words):
+        super().__init__()
+        self.embed, self.gru = nn.Embedding(words, 64), nn.GRUCell(64, 16)
+
+    def forward(self, token, h):
+        return self.gru(self.embed(token), h)
+
+
+def first_call_bytes(ours, embeds):
+    """Of a training step with 128 MB of weights, once a small cell has brought in the imports."""
+    tokens = torch.randint(10, (5, 4))
+    anyrnn.scan(Decoder(10), tokens)[0].sum().backward()
+    cell, x = (Decoder(500_000), tokens) if embeds else (nn.LSTMCell(2000, 2000), torch.randn(5, 4, 2000))
+    return peak_during(lambda: anyrnn.scan(cell, x, backend="auto" if ours else "reference")[0].sum().backward())
+
+
 def main(argv=None):
     argparse.ArgumentParser(description=__doc__).parse_args(argv)
     print("First training step of a new cell, in seconds")
@@ -63,6 +80,10 @@ def main(argv=None):
             ours, theirs = (in_new_process(peak_bytes, side, grad, shape) / 1e6 for side in (True, False))
             line += f"   {title} {ours:6.1f} / {theirs:6.1f} = {ours / theirs:.2f}"
         print(line, flush=True)
+    print("\nPeak memory in MB of the first call on 128 MB of weights, and of the loop")
+    for title, embeds in (("an embedding", True), ("an LSTM", False)):
+        ours, theirs = (in_new_process(first_call_bytes, side, embeds) / 1e6 for side in (True, False))
+        print(f"  {title:<14}{ours:6.1f} / {theirs:6.1f} = {ours / theirs:.2f}", flush=True)
 
 
 if __name__ == "__main__":

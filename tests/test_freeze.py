@@ -3,6 +3,8 @@
 import copy
 import os
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 
 import anyrnn
 from anyrnn._backends.cpu import stepper
+from anyrnn._cell.scope import forget_scopes
 
 GAIN = torch.ones(5)
 
@@ -197,12 +200,22 @@ def test_a_change_that_would_not_reach_it_raises(change):
 LEAK = 1.0
 
 
-@pytest.mark.parametrize("where", ["global", "class", "environment", "file", "torch"])
+@pytest.mark.parametrize("where", ["global", "class", "environment", "file", "torch", "import"])
 def test_what_it_reads_outside_itself_is_followed(where, monkeypatch, tmp_path):
+    forget_scopes()
     (path := tmp_path / "leak").write_text("1")
     monkeypatch.setenv("TEST_LEAK", "1")
     monkeypatch.setattr(Elman, "leak", 1.0, raising=False)
+    monkeypatch.setitem(sys.modules, "leaks", types.ModuleType("leaks"))
+    sys.modules["leaks"].rate = 1.0
+
+    def importing(z):
+        import leaks
+
+        return z * leaks.rate
+
     shape, change = {
+        "import": (importing, lambda: setattr(sys.modules["leaks"], "rate", 0.5)),
         "global": (lambda z: z * LEAK, lambda: monkeypatch.setitem(globals(), "LEAK", 0.5)),
         "class": (lambda z: z * Elman.leak, lambda: monkeypatch.setattr(Elman, "leak", 0.5)),
         "environment": (lambda z: z * float(os.environ["TEST_LEAK"]), lambda: monkeypatch.setenv("TEST_LEAK", "2")),

@@ -30,17 +30,12 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr(_lookup, "is_for_gpu", lambda *_: True)
 
 
-def fresh(function=None):
-    """A cell that shares no kernels with another."""
-    return type("Fresh", (Elman,), {})(shape=function).to(DEVICE)
-
-
 @pytest.mark.parametrize(
     ("wrong", "reason"), [("math.sin({0})", "disagree with the staged backend"), ("tl.no_such({0})", "fail to compile")]
 )
-def test_faulty_kernels_are_never_used(wrong, reason, as_on_a_gpu, monkeypatch):
+def test_faulty_kernels_are_never_used(wrong, reason, as_on_a_gpu, captures, monkeypatch):
     monkeypatch.setitem(ops._FLOATS, "tanh", wrong)
-    cell, x = fresh(), torch.randn(4, 3, 3, device=DEVICE)
+    cell, x = Elman().to(DEVICE), torch.randn(4, 3, 3, device=DEVICE)
     with pytest.warns(UserWarning, match=f"with torch's ops.*{reason}") as caught:
         found = [anyrnn.scan(cell, x)[0] for _ in range(2)]
     assert len(caught) == 1 and caught[0].filename == __file__
@@ -51,8 +46,8 @@ def test_faulty_kernels_are_never_used(wrong, reason, as_on_a_gpu, monkeypatch):
             anyrnn.scan(cell, x, backend=backend)
 
 
-def test_a_faulty_backward_that_forward_could_not_know_of(monkeypatch):
-    cell, x, found = fresh(nn.Dropout(0.3)), torch.randn(4, 3, 3, device=DEVICE), []
+def test_a_faulty_backward_that_forward_could_not_know_of(captures, monkeypatch):
+    cell, x, found = Elman(shape=nn.Dropout(0.3)).to(DEVICE), torch.randn(4, 3, 3, device=DEVICE), []
     for backend in ("triton", "reference"):
         torch.manual_seed(1)
         found.append(anyrnn.scan(cell, x, backend=backend)[1].sum())
@@ -61,8 +56,8 @@ def test_a_faulty_backward_that_forward_could_not_know_of(monkeypatch):
         assert_close(*(torch.autograd.grad(loss, cell.from_h.weight)[0] for loss in found))
 
 
-def test_the_check_runs_once_and_draws_nothing(launched):
-    cell, x = fresh(nn.Dropout(0.3)), torch.randn(2, 2, 3, device=DEVICE)
+def test_the_check_runs_once_and_draws_nothing(launched, captures):
+    cell, x = Elman(shape=nn.Dropout(0.3)).to(DEVICE), torch.randn(2, 2, 3, device=DEVICE)
     counts, results = [], []
     for _ in range(2):
         torch.manual_seed(1)

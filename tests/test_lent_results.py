@@ -122,18 +122,14 @@ class Spoiling(nn.Module):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("spoil", [torch.Tensor.zero_, torch.Tensor.detach_])
-def test_an_output_that_is_spoilt_afterwards_is_right_or_refused(spoil, packed):
-    x = torch.randn(STEPS, ROWS, 2, requires_grad=True)
-
-    def run(since):
-        cell = Spoiling(spoil, since)
-        if packed:
-            return anyrnn.scan(cell, pack_padded_sequence(x, ROWS * [STEPS]), torch.zeros(ROWS, 1))[0].data.view_as(x)
-        return anyrnn.scan(cell, x, torch.zeros(ROWS, 1))[0]
-
-    y, upstream = run(since=1), torch.randn(STEPS, ROWS, 2)
+@pytest.mark.parametrize("since", [1, 5])
+@pytest.mark.parametrize("spoil", [torch.Tensor.zero_, torch.Tensor.detach_, lambda output: output.data.zero_()])
+def test_an_output_that_is_spoilt_afterwards_is_right(spoil, since, packed):
+    x, cell = torch.randn(STEPS, ROWS, 2, requires_grad=True), Spoiling(spoil, since)
+    if packed:
+        y = anyrnn.scan(cell, pack_padded_sequence(x, ROWS * [STEPS]), torch.zeros(ROWS, 1))[0].data.view_as(x)
+    else:
+        y = anyrnn.scan(cell, x, torch.zeros(ROWS, 1))[0]
+    upstream = torch.randn(STEPS, ROWS, 2)
     assert_close(y, 2 * x)
     assert_close(torch.autograd.grad(y, x, upstream)[0], 2 * upstream)
-    with pytest.raises(RuntimeError, match=r"changed it in place at a later step.*clone"):
-        run(since=5)

@@ -6,6 +6,7 @@ import gc
 import itertools
 import random
 import re
+import types
 
 import pytest
 import torch
@@ -285,6 +286,7 @@ class Penalised(Elman):
     def __init__(self, where):
         super().__init__()
         self.where, self.total, self.terms, self.named, self.sizes = where, 0, [], {}, []
+        self.posterior, self.records = None, []
 
     def forward(self, x, h):
         h = super().forward(x, h)
@@ -294,16 +296,21 @@ class Penalised(Elman):
             self.total = self.total + penalty
         elif self.where == "terms":
             self.terms.append(penalty)
+        elif self.where == "posterior":
+            self.posterior = torch.distributions.Normal(penalty, 1.0)
+        elif self.where == "records":
+            self.records.append(types.SimpleNamespace(penalty=penalty))
         else:
             self.named["last"] = penalty
         return h
 
     def penalty(self):
-        return self.total + sum(self.terms) + sum(self.named.values())
+        objects = sum(record.penalty for record in self.records) + (self.posterior.mean if self.posterior else 0)
+        return objects + self.total + sum(self.terms) + sum(self.named.values())
 
 
 @pytest.mark.parametrize("call", ["scan", "fold"])
-@pytest.mark.parametrize("where", ["total", "terms", "named"])
+@pytest.mark.parametrize("where", ["total", "terms", "named", "posterior", "records"])
 def test_a_loss_that_is_stored_on_the_cell_can_be_read_but_not_trained_on(where, call):
     cell, x = Penalised(where), torch.randn(30, 2, 3)
     twin = copy.deepcopy(cell)
@@ -320,6 +327,19 @@ def test_a_loss_that_is_stored_on_the_cell_can_be_read_but_not_trained_on(where,
     assert not any(size.requires_grad for size in cell.sizes)
     with pytest.raises(RuntimeError, match=f"stores in .*{where}.* has no gradient"):
         cell.penalty().backward()
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+def test_a_cache_that_forward_has_filled_without_a_graph():
+    weight, x = torch.randn(3, 3, requires_grad=True), torch.randn(6, 2, 3)
+    squashed = functools.lru_cache(lambda: weight.tanh())
+
+    def cell(x, h):
+        return torch.tanh(x if h is None else x + h @ squashed())
+
+    found = anyrnn.fold(cell, ({"x": part.flatten(0, 1), "keys": [0, 1] * 2} for part in x.split(2))).state
+    grads = [torch.autograd.grad(found.sum(), weight)[0]]
+    assert_close(*grads, *torch.autograd.grad(by_hand(cell, x, None)[1].sum(), weight))
 
 
 def test_one_level_runs_each_step_twice():

@@ -54,6 +54,42 @@ def test_a_learned_state_that_is_still_zeros():
         anyrnn.scan(cell, (x, torch.zeros(4, 2, 1, dtype=torch.bool)))
 
 
+def average(x, h):
+    return x if h is None else 0.9 * h + 0.1 * x
+
+
+def test_gradients_and_later_starts_count_too():
+    x, starts = torch.randn(4, 2, 3) * torch.arange(4.0).view(4, 1, 1), torch.eye(4, 2).roll(2, 0)
+    assert_close(anyrnn.scan(average, x)[0], by_hand(average, x, None)[0])
+    (rnn := anyrnn.Stateful(average))(x)
+    for run in (
+        lambda: anyrnn.scan(average, x.clone().requires_grad_()),
+        lambda: anyrnn.scan(average, x, starts=starts),
+        lambda: rnn(x, starts=starts),
+    ):
+        with pytest.raises(ValueError, match=NOT_ZEROS):
+            run()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_layer_that_none_skips(bias):
+    layer, x = nn.Linear(3, 3, bias), torch.randn(4, 2, 3)
+
+    def cell(x, h):
+        return torch.tanh(x if h is None else x + layer(h))
+
+    if not bias:
+        return assert_as_by_hand(cell, x, None, [layer.weight])
+    nn.init.zeros_(layer.bias)
+    with pytest.raises(ValueError, match=NOT_ZEROS):
+        anyrnn.scan(cell, x)
+
+
+def test_a_draw_that_none_skips():
+    with pytest.raises(ValueError, match=NOT_ZEROS):
+        anyrnn.scan(lambda x, h: x if h is None else x + nn.functional.dropout(h), torch.randn(4, 2, 3))
+
+
 def test_a_setting_that_only_one_branch_reads():
     class Starting(nn.GRUCell):
         start, gain = 0.0, 1.0

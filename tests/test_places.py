@@ -18,6 +18,7 @@ WAYS = {
     "prefix": lambda z: z * MASK[: len(z)],
     "if it fits": lambda z: z * MASK[:5] if len(z) == 5 else z,
     "row numbers": lambda z: z + torch.arange(len(z))[:, None] / 5,
+    "first row detached": lambda z: torch.cat([z[:1].detach(), z[1:]]),
 }
 
 
@@ -39,6 +40,12 @@ def test_packed_input(reverse):
     expected = by_hand(cell, turned(x), torch.zeros(5, 5), turned(INSIDE))
     assert_close(pad_packed_sequence(y)[0], turned(expected[0]))
     assert_close(h, expected[1])
+
+
+def test_a_table_for_the_rows_that_is_still_zeros():
+    table = torch.zeros(8, 5, requires_grad=True)
+    cell, x = Elman(shape=lambda z: z + table[torch.arange(len(z))]), torch.randn(STEPS, 5, 3)
+    assert_as_by_hand(cell, x, torch.randn(5, 5), [table], INSIDE, lengths=LENGTHS)
 
 
 def test_padding_still_has_no_effect():

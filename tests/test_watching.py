@@ -32,6 +32,7 @@ from torch import nn
 
 import anyrnn
 from anyrnn._capture import registry
+from anyrnn._cell.scope import forget_scopes
 from anyrnn._torch import redispatch
 
 X = torch.linspace(-2, 2, 24).view(4, 2, 3)
@@ -75,6 +76,8 @@ def fused_equals_loop(cell):
     weights = [weight for weight in cell.parameters() if weight.requires_grad]
     for ours, theirs in zip(*(torch.autograd.grad(y.square().sum(), weights) for y in (found, expected))):
         assert_close(ours, theirs)
+    for _ in range(3):  # so that a change meets a step that is only replayed
+        anyrnn.scan(cell, X, backend="fused")
     return found.detach()
 
 
@@ -173,6 +176,25 @@ def test_an_iterator_is_advanced_by_the_loop_alone():
     assert "iterator numbers" in anyrnn.explain(cell, X).reason
     anyrnn.scan(cell, X)
     assert next(numbers) == len(X) + 1
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+@pytest.mark.parametrize("name", ["thread", "array", "context variable", "queue"])
+def test_a_count_outside_ordinary_objects(name):
+    local, numbers, items = threading.local(), array.array("i", [0]), queue.SimpleQueue()
+    local.count, variable = 0, contextvars.ContextVar("count", default=0)
+    count, read = {
+        "thread": (lambda: setattr(local, "count", local.count + 1), lambda: local.count),
+        "array": (lambda: numbers.append(0), lambda: len(numbers) - 1),
+        "context variable": (lambda: variable.set(variable.get() + 1), variable.get),
+        "queue": (lambda: items.put(None), items.qsize),
+    }[name]
+    anyrnn.scan(Elman(shape=lambda z: (count(), z)[1]), X)
+    assert read() == len(X)
+
+
+def test_a_state_that_only_backward_reads():
+    compare(Elman(shape=lambda z: z.relu() ** 0.0), X)
 
 
 @pytest.mark.filterwarnings("ignore:anyrnn runs")
@@ -365,6 +387,7 @@ def test_a_cell_that_sets_the_generator(reseed):
 
 
 def test_other_threads_keep_their_writes_and_their_draws():
+    forget_scopes()
     shared, drawn, asked, done = types.SimpleNamespace(gain=0.7, served=0), [], queue.Queue(), queue.Queue()
 
     def serve():
@@ -392,6 +415,24 @@ def test_other_threads_keep_their_writes_and_their_draws():
         asked.put(False)
         thread.join()
     assert 5 < shared.served == len(drawn) == len(set(drawn))
+
+
+def test_a_step_that_repeats_does_no_arithmetic():
+    fused_equals_loop(cell := LayerNormLSTM(3, 5))
+    with torch.profiler.profile() as profile:
+        anyrnn.scan(cell, X, backend="fused")
+    assert not any("layer_norm" in event.name for event in profile.events())
+
+
+@pytest.mark.parametrize("way", ["print", "log", "write"])
+def test_output_comes_once_for_each_step(way, capsys, caplog):
+    logger = logging.getLogger("a cell")
+    ways = {"print": print, "log": logger.error, "write": lambda text: sys.stdout.write(text)}
+    cell = Elman(shape=lambda z, say=ways[way]: (say("a step"), z)[1])
+    with pytest.warns(UserWarning, match="prints, logs or writes"):
+        anyrnn.scan(cell, X)
+    anyrnn.scan(cell, X)
+    assert (capsys.readouterr().out + caplog.text).count("a step") == 2 * len(X)
 
 
 def test_under_a_profiler():

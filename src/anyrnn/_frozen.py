@@ -32,7 +32,7 @@ def freeze(cell: Cell) -> nn.Module:
     names. After more training, load the cell's `state_dict()` into it, or freeze the cell again.
     """
     module = read_cell(cell)
-    return Frozen(module.inner if isinstance(module, Frozen) else module)
+    return Frozen(module._inner if isinstance(module, Frozen) else module)
 
 
 freeze.__module__ = "anyrnn"  # the name that pickles use
@@ -56,7 +56,7 @@ class Frozen(Sealed):
             subject = read_subject(inner)
         subject.seal = Seal(subject.cell, [item for item in own if isinstance(item, Tensor)], set(map(id, own)))
         # Not a submodule: an optimizer would change weights that are laid out already.
-        vars(self).update(inner=inner, sealed=subject, _own=own)
+        vars(self).update(_inner=inner, sealed=subject, _own=own)
         if inspect.ismethod(initial_state := getattr(inner, "initial_state", None)):
             vars(self)["initial_state"] = initial_state
 
@@ -64,29 +64,29 @@ class Frozen(Sealed):
     def _changing(self) -> Iterator[nn.Module]:
         """On a copy, so that calls that are under way, and graphs that have been made, keep the weights they had."""
         with isolated(False):
-            draft = _private_copy(self.inner)[0]
+            draft = _private_copy(self._inner)[0]
         yield draft
         self._adopt(draft)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.inner(*args, **kwargs)
+        return self._inner(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Tools may put marks of their own on any module, and restore its mode."""
-        if "inner" not in vars(self) or name.startswith("__"):
+        if "_inner" not in vars(self) or name.startswith("__"):
             super().__setattr__(name, value)
         elif name == "training":
             return
-        elif name in vars(nn.Module()) or (name.startswith("_") and not hasattr(self.inner, name)):
+        elif name in vars(nn.Module()) or (name.startswith("_") and not hasattr(self._inner, name)):
             super().__setattr__(name, value)
         else:
             raise AttributeError(_REFUSAL.format(f"have its attribute {name} set"))
 
     def __delattr__(self, name: str) -> None:
-        if hasattr(self.inner, name):
+        if hasattr(self._inner, name):
             raise AttributeError(_REFUSAL.format(f"have its attribute {name} deleted"))
         super().__delattr__(name)
 
@@ -98,7 +98,7 @@ class Frozen(Sealed):
     register_buffer = register_parameter = add_module = _refuse
 
     def extra_repr(self) -> str:
-        return repr(self.inner)
+        return repr(self._inner)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._changing() as draft:
@@ -108,7 +108,7 @@ class Frozen(Sealed):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Copies that refuse to be changed in place, since that would not reach the cell."""
         with torch.inference_mode():
-            for name, value in self.inner.state_dict().items():
+            for name, value in self._inner.state_dict().items():
                 destination[prefix + name] = value.clone() if isinstance(value, Tensor) else value
 
     def _load_from_state_dict(
@@ -135,7 +135,7 @@ class Frozen(Sealed):
         unexpected_keys += [prefix + name for name in unexpected]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return freeze, (self.inner.function if isinstance(self.inner, FunctionCell) else self.inner,)
+        return freeze, (self._inner.function if isinstance(self._inner, FunctionCell) else self._inner,)
 
 
 def _private_copy(cell: nn.Module) -> tuple[nn.Module, list[Any]]:

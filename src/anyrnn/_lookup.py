@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import nn
 
 from anyrnn._arguments import Call
 from anyrnn._capture import registry
@@ -12,6 +13,7 @@ from anyrnn._capture.environment import autocast_dtype, find_obstacle, find_unpl
 from anyrnn._capture.registry import CALLS_PER_RETRACE, MAX_RETRACES, TraceCache, acquaintance
 from anyrnn._capture.signature import Signature
 from anyrnn._cell.derived import is_caching, with_weights_derived
+from anyrnn._cell.function import FunctionCell
 from anyrnn._cell.layers import Direction, Stack
 from anyrnn._cell.observe import observe
 from anyrnn._cell.reach import trained_by
@@ -106,8 +108,18 @@ def _watched(call: Call, backend: str) -> Record:
     return record
 
 
+def _budget_holder(call: Call, record: Record) -> Any:
+    """One function may serve many models, each of which has its own right to be traced."""
+    if not isinstance(call.owner, FunctionCell):
+        return call.owner
+    lasting = (
+        weight for weight in record.weights if type(weight) is nn.Parameter or weight.is_leaf & weight.requires_grad
+    )
+    return next(lasting, call.owner)
+
+
 def _capture_of(call: Call, record: Record, backend: str, cache: TraceCache) -> Capture:
-    known, signature = acquaintance(call.owner), _signature(call, record, backend)
+    known, signature = acquaintance(_budget_holder(call, record)), _signature(call, record, backend)
     if known.retraces_left < MAX_RETRACES:
         known.retraces_left += 1 / CALLS_PER_RETRACE
     if (found := cache.find(record, signature)) is not None:
@@ -123,7 +135,8 @@ def _capture_of(call: Call, record: Record, backend: str, cache: TraceCache) -> 
     def make(free: tuple[int, ...]) -> Capture:
         real = record
         if record.snapshot is None or record.is_replayed:
-            real = observe(call.cell, call.form, call.operands, call.layout, _limit(call), Watching(record.weights))
+            how = Watching(() if record.is_replayed else record.weights)
+            real = observe(call.cell, call.form, call.operands, call.layout, _limit(call), how)
         if real.obstacle:
             raise NotFusable(real.obstacle)
         if record.snapshot and (real.key != record.key or real.log.numbers != record.log.numbers):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn._cell.call import Form, Operands, Stepped, stepper
-from anyrnn._cell.lent import Keeper, own
 from anyrnn._cell.probe import check_fit, first_step
 from anyrnn._layout import Flags, Grid, Layout, Ragged
 
@@ -50,7 +49,7 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
     starts = None if layout.starts is None else np.split(layout.starts[events], np.cumsum(sizes))
     state = _take(operands.state, torch.from_numpy(order))
     initial = _take(operands.initial, torch.from_numpy(order)) or [torch.zeros_like(leaf) for leaf in state]
-    outputs, ended, step, keeper = [], [], stepper(cell, form), Keeper()
+    outputs, ended, step = [], [], stepper(cell, form)
     for k, size in enumerate(sizes):
         if size < len(state[0]):
             ended.append(own([leaf[size:] for leaf in state]))
@@ -59,9 +58,8 @@ def _run_ragged(cell: nn.Module, form: Form, operands: Operands, layout: Ragged)
             state = _select(starts[k], initial, state)
         arguments = [parts[k] for parts in inputs], state
         stepped = step(*arguments) if k else first_step(cell, form, *arguments, step)
-        outputs.append(keeper.keep(stepped.outputs))
+        outputs.append(own(stepped.outputs))
         state = stepped.state
-    keeper.require_unchanged()
     y = _take([torch.cat(parts).unsqueeze(1) for parts in zip(*outputs)], torch.from_numpy(events.argsort()))
     state = _take([torch.cat(parts) for parts in zip(state, *reversed(ended))], torch.from_numpy(order.argsort()))
     return Stepped(tie(y, operands.initial), stepped.structure, tie(state, operands.initial))
@@ -116,7 +114,7 @@ class _Outputs:
 
     def __init__(self, first: Stepped, grid: Grid, room: Sequence[Tensor]) -> None:
         self.structure = first.structure
-        self._grid, self._keeper = grid, Keeper()
+        self._grid = grid
         self._blanks = [] if grid.full else [leaf.new_zeros((grid.rows, *leaf.shape[1:])) for leaf in first.outputs]
         self._steps: dict[int, list[Tensor]] = {}
         self._whole = None
@@ -132,7 +130,7 @@ class _Outputs:
     def put(self, t: int, rows: Tensor | None, outputs: list[Tensor]) -> None:
         padded = outputs if rows is None else _put(self._blanks, rows, outputs)
         if self._whole is None:
-            self._steps[t] = self._keeper.keep(outputs) if rows is None else padded
+            self._steps[t] = own(outputs) if rows is None else padded
         elif padded:
             for place, output in zip(self._places[t], padded):
                 place.copy_(output)
@@ -140,7 +138,6 @@ class _Outputs:
     def finish(self) -> list[Tensor]:
         if self._whole is not None:
             return self._whole
-        self._keeper.require_unchanged()
         steps = [self._steps.get(t, self._blanks) for t in range(self._grid.steps)]
         return [self._time_first(torch.stack(leaf, int(self._grid.batch_first))) for leaf in zip(*steps)]
 
@@ -150,6 +147,11 @@ def _without_steps(cell: nn.Module, form: Form, operands: Operands, layout: Layo
     y = [layout.new_sequence(tuple(leaf.shape[1:]), leaf.dtype, leaf.device).zero_() for leaf in stepped.outputs]
     sources = [*operands.inputs, *operands.initial, *cell.parameters(), *weights]
     return Stepped(tie(y, sources), stepped.structure, tie(own(state), sources))
+
+
+def own(results: Sequence[Tensor]) -> list[Tensor]:
+    """A cell may keep what it returns, as it would a buffer, and change it when it is next called."""
+    return [leaf.clone() for leaf in results]
 
 
 def tie(results: list[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:

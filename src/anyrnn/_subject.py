@@ -68,10 +68,10 @@ def _find(cell: nn.Module, form: Form, inputs: list[Tensor], layout: Layout, row
         if tokens := first_tokens(inputs, [], layout, exact=True):
             steps = tokens[0] if rows is None else [leaf[rows] for leaf in tokens[0]]
             if rows is not None and len(rows) > KEYED_ROWS:
-                few = find_zero_state(cell, form, [leaf[:KEYED_ROWS] for leaf in steps])
+                few = find_zero_state(cell, form, [leaf[:KEYED_ROWS] for leaf in steps], layout.has_starts)
                 if few.proven:
                     return few
-            return find_zero_state(cell, form, steps)
+            return find_zero_state(cell, form, steps, layout.has_starts)
         return with_fitting_integers(
             lambda sampler: find_zero_state(cell, form, made_up_tokens(inputs, [], sampler)[0])
         )
@@ -80,7 +80,7 @@ def _find(cell: nn.Module, form: Form, inputs: list[Tensor], layout: Layout, row
 class Sealed(nn.Module):
     """A module that vouches for its own subject."""
 
-    inner: nn.Module
+    _inner: nn.Module
     sealed: Subject
 
 

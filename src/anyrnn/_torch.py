@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Runs one of torch's Python functions so that a function mode sees the ops inside it. Older versions lack it.
 redispatch: Any = getattr(torch.overrides, "redispatch_function", None)
+in_transform = torch._C._are_functorch_transforms_active
 
 
 class LightDispatchMode(TorchDispatchMode):

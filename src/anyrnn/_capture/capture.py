@@ -79,7 +79,8 @@ def _sizes_among(record: Record, first: Trace, second: Trace, free: Sequence[int
     """Raises unless both traces did what the real step did, apart from multiples of their rows."""
     real = record.log
     differs = NotFusable(f"it does not do on many rows what it does on this call's {record.rows}")
-    if any(_forward_ops(traced.log) != _forward_ops(real) for traced in (first, second)):
+    spell = _opaque_ops if record.snapshot and record.snapshot.opaque else _forward_ops
+    if any(spell(traced.log) != spell(real) for traced in (first, second)):
         raise differs
     by_rows = {}
     for at, number in enumerate(real.numbers):
@@ -97,6 +98,11 @@ def _forward_ops(log: Log) -> list[Any]:
     """Without their dtypes, which autocast may have settled since. A trace's tensors spell every cast as `to`."""
     *ops, results = log.ops[: log.forward_sizes[0]]
     return [*(("to", op[4]) if op[0] in _CASTS else (op[0], *op[3:-2]) for op in ops), results]
+
+
+def _opaque_ops(log: Log) -> list[Any]:
+    """Once TorchScript has optimised a function, it detaches the arguments and differentiates it by itself."""
+    return [op[0] for op in _forward_ops(log) if op[0] is not torch.ops.aten.detach.default]
 
 
 def _settled(slot: Slot, following: Tensor) -> Slot:

@@ -15,8 +15,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from anyrnn._capture.capture import Capture
 from anyrnn._capture.numbers import Derived
 from anyrnn._capture.signature import Signature
@@ -126,6 +124,8 @@ class TraceCache:
 def _with_more_free(variants: Sequence[Variant], record: Record, make: Make) -> Variant | None:
     """Like a variant that differs only in numbers that may be free."""
     log = record.log
+    if record.snapshot and record.snapshot.opaque:  # TorchScript's backward would keep the number it was traced with
+        return None
     for old in reversed(variants):
         changed = old.differences(record)
         if old.unfreeable or isinstance(old.found, str) or not changed:
@@ -183,7 +183,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
-def acquaintance(cell: nn.Module) -> Acquaintance:
+def acquaintance(cell: object) -> Acquaintance:
     """A function is known by its code, since a lambda or a bound method is a new object at each call."""
     owner = scope_of(cell) if isinstance(cell, FunctionCell) else cell
     known = _acquaintances.get(id(owner))

@@ -4,11 +4,15 @@ Tracing both together means that `detach`, `no_grad` and custom `autograd.Functi
 itself: anyrnn has no derivative rules of its own.
 """
 
-from collections.abc import Sequence
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, disable_functional_mode
 from torch.autograd.grad_mode import _force_original_view_tracking
 
@@ -60,7 +64,14 @@ def trace(cell: nn.Module, record: Record, signature: Signature, rows: int, free
         interceptor = Interceptor(recorder, record.log, stand_ins, tracer.admit, markers.values, signature.on_gpu)
         opaque = record.snapshot is not None and record.snapshot.opaque
         # Without view tracking, the gradient of a write to a view is spelled with `as_strided`.
-        with Sandbox(replica), recorder, FunctionalTensorMode(), bridged(opaque), _force_original_view_tracking(True):
+        with (
+            _quietly(),
+            Sandbox(replica),
+            recorder,
+            FunctionalTensorMode(),
+            bridged(opaque),
+            _force_original_view_tracking(True),
+        ):
             result = tracer.run(replica, list(zip(record.weight_names(cell), stand_ins)), interceptor)
     except NotFusable as refusal:
         raise recorder.refusal or refusal from None
@@ -69,6 +80,21 @@ def trace(cell: nn.Module, record: Record, signature: Signature, rows: int, free
     if recorder.refusal:
         raise recorder.refusal
     return result
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Torch logs a traceback for each op that fails on fake tensors."""
+    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+
+    def from_other_threads(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(from_other_threads)
+    try:
+        yield
+    finally:
+        log.removeFilter(from_other_threads)
 
 
 class _Tracer:

@@ -1,6 +1,7 @@
 """Reads and writes each kind of mutable Python object alike, as contents under keys."""
 
 import contextlib
+import copy
 import enum
 import operator
 import pickle
@@ -45,7 +46,7 @@ def contents_of(kind: Kind, value: Any, keys: Any) -> Any:
     if kind is Kind.SEQUENCE:
         return list(value)
     if kind is Kind.ARRAY:
-        return value.copy()
+        return copy.copy(value)
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     return value.getstate() if isinstance(value, random.Random) else value.get_state()
@@ -72,7 +73,7 @@ class Holder(NamedTuple):
         if kind is Kind.SEQUENCE:
             same = len(now) == len(before) and all(map(operator.is_, now, before))
         elif kind is Kind.ARRAY:
-            same = now.tobytes() == before.tobytes()
+            same = _as_bytes(now) == _as_bytes(before)
         else:
             same = now == before if isinstance(self.value, random.Random) else _as_bytes(now) == _as_bytes(before)
         return [] if same else [""]
@@ -83,7 +84,7 @@ class Holder(NamedTuple):
             value.clear()
             (value.update if isinstance(value, set) else value.extend)(contents)
         elif kind is Kind.ARRAY:
-            value[...] = contents
+            value[... if isinstance(value, np.ndarray) else slice(None)] = contents
         elif kind is Kind.GENERATOR:
             _set_draws(value, contents)
         else:

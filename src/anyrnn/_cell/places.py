@@ -5,18 +5,20 @@ it computes over rows. But a cell may know rows by their position: through a mas
 they see at different steps.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from anyrnn._cell.call import Form
+from anyrnn._cell.call import Form, gradients
 from anyrnn._cell.function import name_of
 from anyrnn._cell.probe import MISFITS, try_step
-from anyrnn._cell.record import Log
+from anyrnn._cell.record import Log, has_values
 from anyrnn._cell.samples import Sampler, Slot
 from anyrnn._cell.snapshot import Snapshot
 from anyrnn._cell.zeros import alike
+from anyrnn._torch import in_transform, without_saved_tensor_hooks
 
 _SLICING = (Tensor.__getitem__, Tensor.__setitem__, Tensor.narrow, torch.narrow)
 
@@ -27,14 +29,26 @@ def must_keep_places(cell: nn.Module, form: Form, inputs: Sequence[Tensor], stat
     # A state of zeros would hide whatever it is multiplied by.
     state = [sampler.rows(Slot.of(leaf), rows) if leaf.is_floating_point() else leaf for leaf in state]
 
-    def step(chosen: list[int]) -> tuple[list[Tensor], Log]:
-        arguments = [[leaf.detach()[chosen] for leaf in leaves] for leaves in (inputs, state)]
-        stepped, log = try_step(cell, form, arguments[0], arguments[1], alike=True)
-        return stepped.outputs + stepped.state, log
+    # So would a weight of zeros.
+    named = [weight for weight in Snapshot(cell).tensors + list(cell.parameters()) if weight.requires_grad]
+    swaps = {id(weight): sampler.weight(weight.detach()) for weight in named if has_values(weight)}
+    differentiates = torch.is_grad_enabled() and not in_transform()
+
+    def step(chosen: list[int], with_gradients: bool = False) -> tuple[list[Tensor], Log]:
+        arguments = [leaf.detach()[chosen] for leaf in (*inputs, *state)]
+        sources = [leaf.requires_grad_() for leaf in arguments if with_gradients and leaf.is_floating_point()]
+        with without_saved_tensor_hooks():
+            given = arguments[: len(inputs)], arguments[len(inputs) :]
+            stepped, log = try_step(cell, form, *given, alike=True, swaps=swaps)
+            results = stepped.outputs + stepped.state
+            upstream = [sampler.rows(Slot.of(leaf), 1).expand_as(leaf) for leaf in results] if sources else []
+            with contextlib.suppress(RuntimeError):  # its backward may be one that only the real call can run
+                results += [grad for grad in gradients(results, upstream, sources) if grad is not None]
+        return results, log
 
     has_hooks = _has_hooks(cell)
     try:
-        results, log = step([0] * rows)
+        results, log = step([0] * rows, differentiates and not has_hooks)
     except Exception:  # the loop will say why, if it fails there too
         return has_hooks
     rough = any(leaf.is_floating_point() and leaf.element_size() < 4 for leaf in results)

@@ -13,6 +13,7 @@ from anyrnn._cell.record import Log, Recording
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.samples import Sampler, Slot, with_fitting_integers
 from anyrnn._cell.sandbox import MeetsHook, trial
+from anyrnn._cell.snapshot import HOOKS
 from anyrnn._cell.tokens import Tokens, first_tokens, made_up_tokens
 from anyrnn._errors import dtype_name, first_line
 from anyrnn._layout import Layout
@@ -60,12 +61,13 @@ def try_step(
     state: Sequence[Tensor],
     alike: bool = False,
     around: Around = contextlib.nullcontext,
+    swaps: dict[int, Tensor] | None = None,
 ) -> tuple[Stepped, Log]:
-    """`alike` is as for `Shield`. The step itself runs inside what `around` gives."""
+    """`alike` and `swaps` are as for `Recording`. The step itself runs inside what `around` gives."""
     recordings: list[Recording] = []
 
     def recording() -> Recording:
-        recordings.append(Recording(alike=alike))
+        recordings.append(Recording(swaps=dict(swaps or {}), alike=alike))
         recordings[-1].give([*inputs, *state])
         return recordings[-1]
 
@@ -86,8 +88,8 @@ def try_out(
     replica = replicate(cell, lambda tensor: tensor, copies)
     for module in copies.values():
         if isinstance(module, nn.Module):
-            module._forward_hooks.clear()
-            module._forward_pre_hooks.clear()
+            for name in HOOKS:
+                getattr(module, name).clear()
     with contextlib.suppress(*MISFITS, AttributeError), trial(replica, recording()):
         return use(replica)
     with trial(cell, recording()):

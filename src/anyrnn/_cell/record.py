@@ -329,7 +329,9 @@ class Bridge(LightDispatchMode):
 
 @contextlib.contextmanager
 def bridged(shown: bool) -> Iterator[None]:
-    with Bridge(shown), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+    has_compiler = shown and "torch._dynamo" in sys.modules
+    uncompiled = torch.compiler.set_stance("force_eager") if has_compiler else contextlib.nullcontext()
+    with uncompiled, Bridge(shown), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         yield
 
 

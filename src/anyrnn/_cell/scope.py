@@ -7,9 +7,13 @@ there can be the step's own or must be another thread's.
 import contextlib
 import dis
 import functools
+import io
+import logging
+import queue
 import sys
 import types
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
@@ -24,6 +28,8 @@ _UNFOLLOWED = frozenset(
     | {"linecache", "traceback", "weakref", "_weakrefset", "_frozen_importlib", "_frozen_importlib_external"}
     | {"llvmlite", "triton"}
 )
+_OUTPUTS = {"write": io.IOBase, "put": queue.SimpleQueue, "put_nowait": queue.SimpleQueue, "set": ContextVar}
+_IN_BETWEEN = ("torch", "contextlib", "logging")
 RESEEDING = frozenset({"fork_rng", "manual_seed", "manual_seed_all", "set_rng_state", "set_state", "seed"})
 _REFLECTIVE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "globals", "children", "modules"})
 _SETS_ANY_NAME = frozenset(
@@ -39,6 +45,7 @@ _MUTATORS = frozenset(
 class Scope:
     def __init__(self) -> None:
         self.codes: dict[int, types.CodeType] = {}  # by id, since to hash code is slow
+        self.imports: dict[int, list[tuple[int, str]]] = {}  # by the id of the code: each one's level and name
         # These are replaced, never changed, so that other threads can read them.
         self.names: frozenset[str] = frozenset({"__wrapped__", "parametrizations", "training"})
         self.assigned: frozenset[str] = frozenset()
@@ -48,7 +55,11 @@ class Scope:
 
     def add(self, code: types.CodeType) -> None:
         named = {*code.co_names, *code.co_freevars, *(constant for constant in code.co_consts if type(constant) is str)}
-        stores = [op for op in dis.get_instructions(code) if op.opname.startswith(("STORE_", "DELETE_"))]
+        ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+        stores = [op for op in ops if op.opname.startswith(("STORE_", "DELETE_"))]
+        self.imports[id(code)] = [
+            (level.argval, op.argval) for level, op in zip(ops, ops[2:]) if op.opname == "IMPORT_NAME"
+        ]
         self.names |= named | {code.co_name}
         self.assigned |= {op.argval for op in stores if op.opname.endswith(("_ATTR", "_GLOBAL", "_DEREF"))}
         self.reflects |= not _REFLECTIVE.isdisjoint(code.co_names)
@@ -105,21 +116,32 @@ def _is_standard(module_name: str | None, path: str) -> bool:
 
 
 def _callers_code(frame: types.FrameType) -> types.CodeType:
-    """Of the nearest frame that is not torch's."""
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "contextlib"):
+    """Of the nearest frame that is not a library's way to the function."""
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _IN_BETWEEN:
         frame = frame.f_back
     return frame.f_code
 
 
+def _is_output(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    return function is print or isinstance(owner, _OUTPUTS.get(function.__name__, ()))
+
+
 @contextlib.contextmanager
-def on_each_call(notice: Callable[[types.FrameType], None], notice_reseeding: Callable[[], None]) -> Iterator[None]:
+def on_each_call(
+    notice: Callable[[types.FrameType], None], notice_reseeding: Callable[[], None], notice_output: Callable[[], None]
+) -> Iterator[None]:
     """Shows this thread's new frames before they run. A profiler cannot be put back once replaced, but a tracer can."""
 
     shown: set[int] = set()
 
-    def hook(frame: types.FrameType, event: str, _: Any) -> None:
+    def hook(frame: types.FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and id(frame.f_code) in shown and _is_output(function):
+            notice_output()
         if event != "call":
             return
+        if frame.f_code is logging.Logger._log.__code__ and id(_callers_code(frame)) in shown:
+            notice_output()
         name = frame.f_globals.get("__name__")
         if not is_followed(name):
             if frame.f_code.co_name in RESEEDING and id(_callers_code(frame)) in shown:

@@ -5,6 +5,7 @@ uses, and a vocabulary or a parent model that it never reads counts for nothing.
 new function extends the snapshot just before it runs.
 """
 
+import array
 import collections
 import contextlib
 import functools
@@ -12,6 +13,7 @@ import io
 import itertools
 import operator
 import random
+import sys
 import threading
 import types
 import weakref
@@ -57,6 +59,7 @@ class Snapshot:
         self.modules: list[nn.Module] = []
         self.hooked: list[nn.Module] = []
         self.generators: list[torch.Generator] = []
+        self.caches: list[Any] = []  # of `functools.lru_cache`
         self.iterator: Any = None  # one that the step may advance
         self.names_met: set[str] = set()  # in the code that it reaches
         self.has_unknown = False  # it reaches an object whose state is not in attributes
@@ -210,6 +213,9 @@ class Snapshot:
         self._visit_names(
             Kind.NAMES, namespace, None, self.scope.names if "globals" in code.co_names else code.co_names
         )
+        for level, name in self.scope.imports.get(id(code), ()):
+            package = (namespace.get("__package__") or "").rsplit(".", level - 1)[0] if level else ""
+            self._follow(None, [(name, sys.modules.get(f"{package}.{name}".strip(".")))])
         for inner in code.co_consts:
             if type(inner) is types.CodeType and id(inner) in self.scope.codes:
                 self._visit_code(inner, namespace)
@@ -237,6 +243,10 @@ class Snapshot:
             return
         elif kind is torch.Generator:
             self.generators.append(value)
+        elif kind is functools._lru_cache_wrapper:
+            self.caches.append(value)
+        elif kind in (array.array, bytearray):
+            self._hold(Kind.ARRAY, value, value)
         elif kind is torch.jit.ScriptFunction:
             self.opaque = True
         elif kind is types.BuiltinFunctionType:
@@ -256,7 +266,7 @@ class Snapshot:
         try:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:
-            attributes = value.__dict__ if isinstance(value, weakref.ProxyTypes) else None
+            attributes = value.__dict__ if isinstance(value, (threading.local, *weakref.ProxyTypes)) else None
         if type(attributes) is dict:
             self._hold(Kind.ATTRIBUTES, attributes, value)
             self._follow_attributes(value, attributes)
@@ -283,7 +293,7 @@ class Snapshot:
         return hash(tuple([setting for setting in self.settings if type(setting) is not float]))
 
     @contextlib.contextmanager
-    def learning(self) -> Iterator[None]:
+    def learning(self, may_print: bool = True) -> Iterator[None]:
         """Slower, but sees code that has not run before, and objects that only names built at run time reach."""
         met: set[int] = set()
 
@@ -311,10 +321,14 @@ class Snapshot:
             self.names_met.add("manual_seed")
             grow()
 
+        def notice_output() -> None:
+            if not may_print:
+                raise Irreversible("it prints, logs or writes to a file, a queue or a context variable as it runs")
+
         self._searching = True
         self._walk()
         try:
-            with on_each_call(notice, notice_reseeding):
+            with on_each_call(notice, notice_reseeding, notice_output):
                 yield
         finally:
             self._searching = False

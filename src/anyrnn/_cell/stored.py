@@ -4,14 +4,18 @@ Those that would have had one get a graph that raises. So a program that only lo
 on them is told.
 """
 
-from collections.abc import Callable, Iterable
+import copy
+import inspect
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anyrnn._cell.holders import Holder, Kind
-from anyrnn._cell.record import mapped, tensors_in
+from anyrnn._cell.record import mapped
+
+MAX_DEPTH = 4  # of objects within objects
 
 
 class Place(NamedTuple):
@@ -40,20 +44,51 @@ class _NoGradient(torch.autograd.Function):
         return None, None, None
 
 
-def with_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Changes those of its tensors that could have a graph, and have none."""
+def _is_new_object(value: Any, known: Container[int]) -> bool:
+    """Such as a distribution or a dataclass. `known` has the ids of the `__dict__`s that were there before the run."""
+    if isinstance(value, (Tensor, nn.Module)) or callable(value) or inspect.ismodule(value):
+        return False
+    return hasattr(value, "__dict__") and id(vars(value)) not in known
+
+
+def stored_tensors(value: Any, known: Container[int], depth: int = MAX_DEPTH) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (tuple, list, dict)):
+        items = value.values() if isinstance(value, dict) else value
+    else:
+        items = _fields(value, known).values()
+    return [leaf for item in items for leaf in stored_tensors(item, known, depth - 1)] if depth else []
+
+
+def _fields(value: Any, known: Container[int]) -> dict[str, Any]:
+    if _is_new_object(value, known):
+        return dict(vars(value))
+    slots = getattr(type(value), "__slots__", ()) if id(value) not in known else ()
+    return {name: getattr(value, name) for name in slots if hasattr(value, name) and not name.startswith("__")}
+
+
+def with_floats(change: Callable[[Tensor], Tensor], value: Any, known: Container[int], depth: int = MAX_DEPTH) -> Any:
+    """Changes those of its tensors that could have a graph, and have none. Objects on the way are copied."""
 
     def changed(leaf: Any) -> Any:
-        is_float = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-        return change(leaf) if is_float and not leaf.requires_grad else leaf
+        if isinstance(leaf, Tensor):
+            is_float = leaf.is_floating_point() or leaf.is_complex()
+            return change(leaf) if is_float and not leaf.requires_grad else leaf
+        if not stored_tensors(leaf, known, depth):
+            return leaf
+        twin = copy.copy(leaf)
+        for name, item in _fields(leaf, known).items():
+            object.__setattr__(twin, name, with_floats(change, item, known, depth - 1))
+        return twin
 
-    return mapped(changed, value) if tensors_in(value) else value
+    return mapped(changed, value) if stored_tensors(value, known, depth) else value
 
 
-def refusing(value: Any, name: str) -> Any:
+def refusing(value: Any, name: str, known: Container[int]) -> Any:
     anchor = torch.zeros((), requires_grad=True)
     with torch.enable_grad():
-        return with_floats(lambda leaf: _NoGradient.apply(leaf, anchor, name), value)  # type: ignore[no-untyped-call]
+        return with_floats(lambda leaf: _NoGradient.apply(leaf, anchor, name), value, known)  # type: ignore[no-untyped-call]
 
 
 def places_of(holder: Holder, contents: Any) -> Iterable[tuple[Place, Any, Any]]:

@@ -6,6 +6,7 @@ hold as attributes, and their `Surroundings`.
 
 import contextlib
 import copy
+import gc
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,10 +19,9 @@ from anyrnn._cell.call import gradients, graph_of
 from anyrnn._cell.derived import is_caching, left_by_hooks, uncached
 from anyrnn._cell.generator import devices_of, get_draws, set_draws
 from anyrnn._cell.holders import Holder
-from anyrnn._cell.record import tensors_in
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.snapshot import ATOMS, MODULE_INTERNALS, Snapshot
-from anyrnn._cell.stored import Place, lost_gradient, places_of, refusing, with_floats
+from anyrnn._cell.stored import Place, lost_gradient, places_of, refusing, stored_tensors, with_floats
 from anyrnn._cell.stowed import Stowed, stow
 from anyrnn._cell.surroundings import Surroundings, same, without_gradient_hooks
 from anyrnn._cell.swapped import Swapping
@@ -77,6 +77,7 @@ class Twin:
         self._surroundings = Surroundings(self._snapshot, modules | self._own.keys())
         self._devices = devices_of([*self._originals, *self._snapshot.tensors])
         self._generators: dict[Any, tuple[Any, bytes]] = {}  # with their state at the call
+        self._caches: dict[Any, int] = {}  # of `functools`, with their misses at the call
         self._take_in()
         kinds = {device.type for device in self._devices}
         self._autocasts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
@@ -90,6 +91,8 @@ class Twin:
 
     def _take_in(self) -> None:
         self._surroundings.take_in()
+        for cache in self._snapshot.caches:
+            self._caches.setdefault(cache, cache.cache_info().misses)
         generators: list[Any] = [*self._devices, *self._snapshot.generators]
         for generator in generators:
             key = generator if isinstance(generator, torch.device) else id(generator)
@@ -200,7 +203,10 @@ class Twin:
             return contents
 
         present = self._draws()
+        filled = [cache for cache, misses in self._caches.items() if _has_new_tensors(cache, misses)]
         try:
+            for cache in filled:
+                cache.cache_clear()
             self._set_draws(moment.draws)
             with (
                 self._surroundings.as_at(*moment.surroundings, prepare),
@@ -212,6 +218,9 @@ class Twin:
                 yield replica
         finally:
             self._set_draws(present)
+            for cache in filled:
+                cache.cache_clear()
+                self._caches[cache] = -1
 
     def _set_draws(self, draws: dict[Any, bytes]) -> None:
         for key, (generator, first) in self._generators.items():
@@ -225,7 +234,7 @@ class Twin:
             with torch.enable_grad():
                 return leaf.clone()  # which may be changed in place
 
-        return with_floats(probe, value) if place in (self._with_graph or ()) else value
+        return with_floats(probe, value, self._snapshot.holders) if place in (self._with_graph or ()) else value
 
     def _stores(self, module: nn.Module) -> Iterator[tuple[Place, Any]]:
         yield from _values(module)
@@ -239,7 +248,7 @@ class Twin:
         return {
             place
             for place, value in self._stores(self._running)
-            if any(leaf.grad_fn and id(leaf) not in weights for leaf in tensors_in(value))
+            if any(leaf.grad_fn and id(leaf) not in weights for leaf in stored_tensors(value, self._snapshot.holders))
         }
 
     def _name(self, place: Place) -> str:
@@ -255,7 +264,7 @@ class Twin:
             id(leaf) in held or leaf is self._known.get(place)
             for place, value in self._stores(self._module)
             if value is not self._known.get(place)
-            for leaf in tensors_in(value)
+            for leaf in stored_tensors(value, self._snapshot.holders)
         ):
             return
         with self.at(first, grad=True) as replica:
@@ -264,12 +273,12 @@ class Twin:
         modules = list(self._module.modules())
         for place, value in _values(self._module):
             if place in self._with_graph:
-                _set(modules[place.holder], place.key, refusing(value, self._name(place)))
+                _set(modules[place.holder], place.key, refusing(value, self._name(place), self._snapshot.holders))
         for holder in self._surroundings.holders():
             contents = holder.present()
             for place, key, item in places_of(holder, contents):
                 if place in self._with_graph:
-                    contents[key] = refusing(item, self._name(place))
+                    contents[key] = refusing(item, self._name(place), self._snapshot.holders)
             if keys := holder.changed(contents):
                 holder.put_back(contents, keys)
 
@@ -291,6 +300,12 @@ class Twin:
                     "that gradient cannot be recomputed; carry it in the state, or compute it anew at each step"
                 )
         return grads[: len(self._stand_ins)], grads[len(self._stand_ins) :][: len(own)]
+
+
+def _has_new_tensors(cache: Any, misses: int) -> bool:
+    """Those that forward has put there have no graph. A cache that has had them once counts -1 misses."""
+    is_filled = cache.cache_info().misses != misses
+    return misses < 0 or (is_filled and any(isinstance(item, (Tensor, tuple)) for item in gc.get_referents(cache)))
 
 
 def _values(module: nn.Module) -> Iterator[tuple[Place, Any]]:

@@ -222,7 +222,7 @@ class _Stepper:
 
     def __call__(self, learns: bool, scripted: bool = False) -> tuple[Record, bool]:
         """Also says whether a tensor that the step made has outlived it."""
-        with self._snapshot.learning() if learns else contextlib.nullcontext():
+        with self._snapshot.learning(may_print=False) if learns else contextlib.nullcontext():
             was_opaque = self._snapshot.opaque
             record, made = self._run(scripted and not was_opaque and not self._weights)
             if self._snapshot.opaque and not was_opaque:

@@ -7,14 +7,14 @@ first step.
 import contextlib
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from anyrnn import _tree
-from anyrnn._cell.call import Form, invoke, is_pair, sketch
+from anyrnn._cell.call import Form, gradients, invoke, is_pair, sketch
 from anyrnn._cell.function import name_of
 from anyrnn._cell.probe import MISFITS, find_misfit, try_out
 from anyrnn._cell.record import Log, Recording, has_values
@@ -24,6 +24,7 @@ from anyrnn._cell.stock import stock_state_count
 from anyrnn._cell.tokens import ROWS
 from anyrnn._cell.watch import Record, watch, watch_again
 from anyrnn._errors import first_line
+from anyrnn._torch import in_transform, without_saved_tensor_hooks
 from anyrnn._tree import LEAF, Structure
 
 MAX_KNOWN = 1024
@@ -32,6 +33,7 @@ _FAILURES = (*MISFITS, AttributeError, KeyError)
 _MAKE_ZEROS = (torch.zeros, torch.zeros_like, Tensor.new_zeros)
 _in_second: dict[tuple[Hashable, Structure], bool] = {}  # whether the state is the second of a pair
 _same_ops: dict[tuple[Any, ...], bool] = {}
+_same_on_samples: dict[tuple[Any, ...], bool] = {}
 
 
 class ZeroState(NamedTuple):
@@ -93,8 +95,8 @@ def _is_proven(from_none: Record, from_zeros: Record) -> bool:
     return same_ops and all(map(operator.is_, from_none.weights, from_zeros.weights))
 
 
-def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Tensor]) -> ZeroState:
-    """`inputs` are those of one step."""
+def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Tensor], restarts: bool = False) -> ZeroState:
+    """`inputs` are those of one step. With `restarts`, other steps begin from zeros too."""
     if form.x == LEAF and (stock := stock_zero_state(cell, inputs[0], 1)):
         return stock
     from_none = watch(cell, form, inputs, None)
@@ -116,9 +118,18 @@ def find_zero_state(cell: nn.Module, form: Form, inputs: Sequence[Tensor]) -> Ze
     from_zeros = watch(cell, form, inputs, zeros)
     proven = _is_proven(from_none, from_zeros)
     if not proven:
-        _require_zeros(cell, form, inputs, zeros, result, _result(cell, form, inputs, zeros, from_zeros), from_none)
-        if (comparison := _pair(from_none, from_zeros)) not in _same_ops:
+        records, comparison = (from_none, from_zeros), _pair(from_none, from_zeros)
+        if comparison not in _same_ops:
             _remember(_same_ops, comparison, _have_same_ops(from_none, from_zeros, len(inputs), len(zeros)))
+        same = alike(result, _result(cell, form, inputs, zeros, from_zeros))
+        if same and not _is_proven(*records):
+            in_general = _holds_on_samples(cell, form, inputs, zeros, records)
+            if not in_general or not all(leaf.is_floating_point() for leaf in inputs):
+                same = (in_general or not restarts) and _acts_alike(cell, form, inputs, zeros, records, Tensor.detach)
+        if not same or list(from_none.log.drawing.values()) != list(from_zeros.log.drawing.values()):
+            raise NotZeros(
+                f"state is None, and {name_of(cell)} does not treat a state of None as zeros; {_advice(cell)}"
+            )
     return found._replace(record=from_zeros, proven=proven)
 
 
@@ -176,24 +187,51 @@ def _readings(cell: nn.Module, form: Form, inputs: Sequence[Tensor], result: Any
     return readings
 
 
-def _require_zeros(
+def _holds_on_samples(
+    cell: nn.Module, form: Form, inputs: Sequence[Tensor], zeros: list[Tensor], records: Sequence[Record]
+) -> bool:
+    """On made-up floats, and on weights without zeros, which would hide what they are added to or multiply."""
+    key = (*_pair(*records), *[id(weight) for record in records for weight in record.weights])
+    if key not in _same_on_samples or any(record.obstacle for record in records):
+        sampler = Sampler()
+        samples = [
+            sampler.rows(Slot.of(leaf), len(leaf), True) if leaf.is_floating_point() else leaf for leaf in inputs
+        ]
+        samples = [
+            sample.requires_grad_(sample.is_floating_point()) if not in_transform() else sample for sample in samples
+        ]
+        try:
+            same = _acts_alike(cell, form, samples, zeros, records, Sampler().weight)
+        except _FAILURES:  # made-up numbers need not suit it
+            same = False
+        _remember(_same_on_samples, key, same)
+    return _same_on_samples.get(key, False)
+
+
+def _acts_alike(
     cell: nn.Module,
     form: Form,
     inputs: Sequence[Tensor],
     zeros: list[Tensor],
-    from_none: Any,
-    from_zeros: Any,
-    record: Record,
-) -> None:
-    same = alike(from_none, from_zeros)
-    # A learned state that is still all zeros gives the same values, but would never get its gradient.
-    weights = record.weights if record.result is not None else list(cell.parameters())
-    hidden = [weight for weight in weights if weight.requires_grad and has_values(weight) and not weight.any()]
-    if same and hidden:
-        swaps = {id(weight): Sampler().weight(weight.detach()) for weight in hidden}
-        same = alike(*(_tried(cell, form, inputs, state, swaps) for state in (None, zeros)))
-    if not same:
-        raise NotZeros(f"state is None, and {name_of(cell)} does not treat a state of None as zeros; {_advice(cell)}")
+    records: Sequence[Record],
+    stand_in: Callable[[Tensor], Tensor],
+) -> bool:
+    """In values and in gradients: a learned state that is still all zeros differs only in those."""
+    weights = [weight for record in records for weight in record.weights] or cell.parameters()
+    learned = {id(weight): weight for weight in weights if weight.requires_grad and has_values(weight)}
+    if in_transform() or not torch.is_grad_enabled() or not all(map(has_values, inputs)):
+        swaps = {number: stand_in(weight.detach()) for number, weight in learned.items()}
+        return alike(*(_tried(cell, form, inputs, state, swaps) for state in (None, zeros)))
+    swaps = {number: stand_in(weight.detach()).requires_grad_() for number, weight in learned.items()}
+    inputs = [leaf.detach().clone().requires_grad_(leaf.requires_grad) for leaf in inputs]
+    sources, found = [*inputs, *swaps.values()], []
+    for state in (None, zeros):
+        with without_saved_tensor_hooks():
+            results, sampler = _tree.flatten(_tried(cell, form, inputs, state, swaps), "the result")[0], Sampler()
+            upstream = [sampler.rows(Slot.of(leaf), len(leaf), True) for leaf in results]
+            grads = gradients(results, upstream, sources)
+        found.append(results + [source.new_zeros(()) if grad is None else grad for grad, source in zip(grads, sources)])
+    return alike(found[0], found[1], 1e-4)
 
 
 def alike(left: Any, right: Any, tolerance: float = 1e-5) -> bool:

@@ -76,7 +76,7 @@ class Sweep:
 def choose_tape(step: Step) -> list[Node]:
     """The forward values that backward reads, less those it can cheaply compute from the others."""
     # With the results that an op gives only for backward, such as the positions of maxima.
-    calls = {node.call for node in ancestors(step.outputs + step.next_state)}
+    calls = {node.call for node in ancestors(step.outputs + step.next_state + step.state)}
     nodes = [node for node in ancestors(step.results()) if node.kind is Kind.ROW and node.call in calls]
     constant = constant_over_time(nodes, step.context)
     forward = set(nodes) - constant - spread_out(nodes, step.context)

@@ -129,7 +129,7 @@ def _read_cells(cells: Any, name: str) -> nn.ModuleList:
 
 def _inner(cell: nn.Module) -> nn.Module:
     cell = read_cell(cell)
-    return _inner(cell.inner) if isinstance(cell, Sealed) else cell
+    return _inner(cell._inner) if isinstance(cell, Sealed) else cell
 
 
 def _takes_context(cell: nn.Module) -> bool:

@@ -45,13 +45,13 @@ def fitted_columns(
 
 
 def require_zero_start(subject: Subject, table: Table, inputs: Inputs, slots: Integers) -> None:
-    """New keys begin from zeros, which must be what the cell makes of None on their own first step.
+    """New keys and starts begin from zeros, which must be what the cell makes of None on their own first step.
 
-    `slots` has -1 for each. The first call has been tested already, to find the state.
+    `slots` has -1 for a new key. The first call has been tested already, to find the state.
     """
     if stock_state_count(subject.cell) or subject.has_initial_state or not table.size:
         return
-    if not len(new := np.flatnonzero(slots < 0)):
+    if not len(new := np.flatnonzero((slots < 0) | inputs.layout.has_starts)):
         return
     try:
         subject.zero_state(inputs.x, inputs.context, inputs.leaves, inputs.layout, new)

@@ -16,7 +16,7 @@ from anyrnn._subject import Cell, Subject, read_cell
 
 def _unwrapped(given: Cell) -> nn.Module:
     cell = read_cell(given)
-    return cell.inner if isinstance(cell, Frozen) else cell
+    return cell._inner if isinstance(cell, Frozen) else cell
 
 
 def identity(given: Cell) -> dict[str, Any]:
