@@ -74,6 +74,8 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/costs.py
 	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/tools.py
 	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png
 	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))
 

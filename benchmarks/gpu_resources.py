@@ -19,9 +19,8 @@ from triton.backends.compiler import GPUTarget
 from workloads import LayerNormLSTM
 
 import anyrnn
-from anyrnn._backends import build
-from anyrnn._backends.triton import jit
-from anyrnn._backends.verified import VerifiedRunner
+from anyrnn._codegen.triton import jit, runner
+from anyrnn._run import autograd, route
 
 CELLS = {"LSTM": nn.LSTMCell, "GRU": nn.GRUCell, "LayerNorm LSTM": LayerNormLSTM}
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
@@ -60,8 +59,9 @@ def compiling_for(architecture):
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(jit, "launch", compile_only),
-        mock.patch.object(build, "why_no_triton", return_value=None),
-        mock.patch.object(VerifiedRunner, "fault", return_value=None),
+        mock.patch.object(runner, "why_no_triton", return_value=None),
+        mock.patch.object(route, "find_fault", return_value=None),
+        mock.patch.object(autograd, "has_faulty_backward", return_value=False),
     ):
         yield found
 

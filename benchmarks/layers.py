@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import anyrnn
-from anyrnn._nn import costs
+from anyrnn._run import route
 
 MODES = ("training", "inference", "packed-training", "packed-inference")
 
@@ -76,7 +76,7 @@ def compare(stock, x, mode, args):
         require_same("anyrnn", found, exact, worst_error(expected, exact))
     rounds = [[seconds_for(call, args.seconds) for call in calls] for _ in range(args.rounds)]
     with torch.set_grad_enabled(upstream is not None):
-        fused = costs.kernels_win(ours, x)
+        fused = route.kernels_win(ours, x)
     return statistics.median(a / b for a, b in rounds), fused
 
 
@@ -101,7 +101,7 @@ def random_layer(seed, args, calls=16):
         if len(found) < calls and work(stock, steps, rows) <= args.most * 1e9:
             x = make_input(mode, steps, rows, width)
             with torch.set_grad_enabled(mode.endswith("training")):
-                fused = costs.kernels_win(stock, x)
+                fused = route.kernels_win(stock, x)
             if fused:
                 found[f"{mode}, T={steps}, B={rows}"] = compare(stock, x, mode, args)
     if found:
@@ -147,7 +147,7 @@ def main(argv=None):
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     print("Torch's time over the converted layer's, the median of the rounds. With *, the call went to torch's op.")
     results = []
-    with mock.patch.object(costs, "kernels_win", (lambda *_: True) if args.force else costs.kernels_win):
+    with mock.patch.object(route, "kernels_win", (lambda *_: True) if args.force else route.kernels_win):
         for seed in range(args.random or 0):
             results += random_layer(seed, args)
         for shape in () if args.random else itertools.product(args.kinds, args.modes, args.steps):

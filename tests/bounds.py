@@ -10,16 +10,16 @@ import guard_pages
 import numpy as np
 import torch
 from cells import Elman, LayerNormLSTM, Nested, sequence
+from expressions import EXPRESSIONS
 from oracle import assert_close, compare, random_flags, tensors
-from test_ops import EXPRESSIONS
-from test_random_cells import RandomCell
+from random_cells import RandomCell
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import kernel, launch, plan, runner, schedule, stepper, stretch
-from anyrnn._backends.cpu.target import host
-from anyrnn._capture import registry
+from anyrnn._codegen.cpu import kernel, launch, plan, runner, schedule, stepper, stretch
+from anyrnn._codegen.cpu.target import host
 from anyrnn._state.keys import Keys
+from anyrnn._trace import cache as trace_cache
 
 WIDTHS = [1, 2, 3, 5, 7, 9, 15, 17, 19, 31, 33, 35, 66, 67, 99]
 # That of anyrnn.check. What is read from outside a buffer is NaN, or ends the process.
@@ -39,7 +39,7 @@ def scans(choose):
 
 
 def events(choose):
-    """The ragged layout, the key map as it grows and shrinks, and the frozen step with its shortcut."""
+    """The ragged layout, the key map as it grows and shrinks, and the frozen step with its short way."""
     inputs, hidden, width = choose.choice(WIDTHS), choose.choice(WIDTHS), choose.randint(1, 3)
     cell, count = nn.LSTMCell(inputs, hidden), choose.randint(1, 23)
     x, keys = torch.randn(2 * count, inputs), torch.randint(-3, 4, (2 * count, width))
@@ -83,7 +83,7 @@ def agree(run):
 
 def guard(fence, cases, apart):
     """Tiles and blocks are tiny when set apart, so that their last entries are used."""
-    registry.traces.clear()
+    trace_cache.traces.clear()
     fence.apart = apart
     launch.MAX_TILE_ROWS, stepper.TILE_ROWS = (3, 3) if apart else (48, 36)
     launch.MIN_BLOCK_TOKENS, launch.MAX_BLOCK_TOKENS = (6, 6) if apart else (96, 192)

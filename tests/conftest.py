@@ -11,9 +11,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from anyrnn import _lookup
-from anyrnn._backends.cpu import memory, plan, runner
-from anyrnn._capture import registry
+from anyrnn._codegen.cpu import memory, plan, runner
+from anyrnn._run import lookup
+from anyrnn._trace import cache as trace_cache
 
 if not torch.cuda.is_available():  # read when triton is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -88,9 +88,9 @@ def _strict_kernels(monkeypatch):
 @pytest.fixture
 def captures(monkeypatch):
     """The signature of each trace that the test makes, from an empty cache."""
-    made, capture = [], _lookup.capture
-    monkeypatch.setattr(_lookup, "capture", lambda *args: made.append(args[2]) or capture(*args))
-    monkeypatch.setattr(registry, "traces", registry.TraceCache())
+    made, capture = [], lookup.capture
+    monkeypatch.setattr(lookup, "capture", lambda *args: made.append(args[2]) or capture(*args))
+    monkeypatch.setattr(trace_cache, "traces", trace_cache.TraceCache())
     return made
 
 

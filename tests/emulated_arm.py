@@ -15,12 +15,12 @@ import bounds
 import guard_pages
 import numpy as np
 import torch
-from test_ops import EXPRESSIONS
-from test_targets import FOREIGN
+from expressions import EXPRESSIONS
+from processors import FOREIGN
 
-from anyrnn._backends.cpu import jit, keymap, matmul, plan, runner, stretch, threads
-from anyrnn._backends.cpu.schedule import round_up
-from anyrnn._backends.cpu.target import host
+from anyrnn._codegen.cpu import jit, keymap, matmul, plan, runner, stretch, threads
+from anyrnn._codegen.cpu.schedule import round_up
+from anyrnn._codegen.cpu.target import host
 
 NEON = FOREIGN["NEON"][0]
 BASE, ARGUMENTS = 1 << 32, 9

@@ -16,7 +16,7 @@ import torch  # noqa: E402
 from torch._decomp import decomposition_table  # noqa: E402
 from torch.utils._pytree import tree_map_only  # noqa: E402
 
-from anyrnn._backends.triton import graphs, jit  # noqa: E402
+from anyrnn._codegen.triton import graphs, jit  # noqa: E402
 
 aten, own = torch.ops.aten, torch.ops.emulated_cuda
 

@@ -70,7 +70,7 @@ def watched():
     """Gives the list of the kernels launched. Memory that should not be read before it is written starts as NaN."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    from anyrnn._backends.triton import jit, launch
+    from anyrnn._codegen.triton import jit, launch
 
     run, launched, watch = jit.launch, [], None
 

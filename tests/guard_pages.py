@@ -22,10 +22,10 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from anyrnn import _layout
-from anyrnn._backends.cpu import arguments, frame, jit, keymap, launch, memory, plan, stepper, stretch, threads
-from anyrnn._backends.cpu.code import I64, POINTER, Value
-from anyrnn._backends.cpu.schedule import Region, round_up
+from anyrnn._batch import layout as _layout
+from anyrnn._codegen.cpu import arguments, frame, jit, keymap, launch, memory, plan, stepper, stretch, threads
+from anyrnn._codegen.cpu.code import I64, POINTER, Value
+from anyrnn._codegen.cpu.schedule import Region, round_up
 from anyrnn._state import table
 
 GUARD_BYTES = 1 << 20
@@ -143,7 +143,7 @@ def install():
 def _learn_sizes(fence):
     @_wraps(torch.Tensor, "data_ptr")
     def _(original, tensor):
-        if sys._getframe(2).f_globals["__name__"].startswith("anyrnn._backends.cpu"):
+        if sys._getframe(2).f_globals["__name__"].startswith("anyrnn._codegen.cpu"):
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
             fence.know(original(tensor), (last + 1) * tensor.itemsize if tensor.numel() else 0, tensor.detach())
         return original(tensor)
@@ -167,9 +167,16 @@ def _learn_sizes(fence):
         fence.know_array(np.frombuffer(self._zeros, np.uint8))
         return original(self, job, division, *rest)
 
-    @_wraps(stepper.Stepper, "bind")
-    def _(original, self, inputs, outputs, state, used_at, *rest):
-        return original(self, inputs, outputs, state, fence.know_array(used_at), *rest)
+    @_wraps(stepper.StepJob, "set_table")
+    def _(original, self, state, used_at):
+        fence.know_array(np.frombuffer(self._zeros, np.uint8))
+        return original(self, state, fence.know_array(used_at))
+
+    @_wraps(stepper.StepJob, "prepare")
+    def _(original, self, inputs, marks, update):
+        fence.know_array(self.sources)
+        fence.know_array(self.targets)
+        return original(self, inputs, fence.know_array(marks), update)
 
 
 def _move_launches(fence):

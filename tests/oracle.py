@@ -12,8 +12,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import anyrnn
-from anyrnn._arguments import read_call
-from anyrnn._dispatch import run
+from anyrnn._run.arguments import read_call
+from anyrnn._run.execute import run
 from anyrnn._scan import as_given
 
 BACKENDS = ["fused", "staged", "reference", "triton"]

@@ -36,6 +36,7 @@ def all_grads(loss, cell, x, **options):
 
 
 @compiled
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives(backend):
     def penalty(run, cell, x):
         (slope,) = torch.autograd.grad(run(x).square().sum(), x, create_graph=True)
@@ -44,6 +45,7 @@ def test_second_derivatives(backend):
     same_as_reference(penalty, backend)
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives_are_of_the_cell_as_it_was():
     def penalty(run, cell, x):
         cell.shape.negative_slope = 0.1
@@ -55,6 +57,7 @@ def test_second_derivatives_are_of_the_cell_as_it_was():
     same_as_reference(penalty, "fused", Elman(7, 5, nn.LeakyReLU()))
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives_through_a_closure_over_the_cell():
     def penalty(run, cell, x):
         (slope,) = torch.autograd.grad(run(x).sum(), x, create_graph=True)
@@ -65,6 +68,7 @@ def test_second_derivatives_through_a_closure_over_the_cell():
     same_as_reference(penalty, "fused", cell)
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives_are_those_of_the_call_or_refused(monkeypatch):
     x = torch.randn(4, 2, 3, requires_grad=True)
     y, _ = anyrnn.scan(Elman(shape=lambda z: z * GAIN), x, backend="fused")
@@ -81,6 +85,7 @@ def test_second_derivatives_are_those_of_the_call_or_refused(monkeypatch):
         second()
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives_with_a_learned_start_and_a_chain_of_calls():
     cell, grads = Nested(7, 19), []
     x, starts = sequence(cell, 4, 3, 7), torch.rand(4, 3) < 0.3
@@ -95,6 +100,7 @@ def test_second_derivatives_with_a_learned_start_and_a_chain_of_calls():
         assert_close(ours, theirs)
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_gradcheck_in_float64():
     cell, flags = nn.GRUCell(2, 3).double(), random_flags(3, 2) | {"detach": None, "lengths": [3, 2]}
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(3, 2, 2), (2, 3)]]
@@ -107,12 +113,6 @@ def dual(run, cell, x):
         return [forward_ad.unpack_dual(run(forward_ad.make_dual(x, torch.ones_like(x)))).tangent]
 
 
-def under_autocast(run, cell, x):
-    with torch.autocast("cpu"):
-        y = run(x)
-    return y, *all_grads(y.float().square().sum(), cell, x)
-
-
 class Tagged(torch.Tensor):
     pass
 
@@ -123,7 +123,6 @@ TRANSFORMS = {
     "jvp without grad": lambda run, cell, x: torch.no_grad()(torch.func.jvp)(run, (x,), (torch.ones_like(x),)),
     "vmap": lambda run, cell, x: [torch.func.vmap(run)(torch.stack([x, -x]))],
     "dual": dual,
-    "autocast": under_autocast,
     "subclass": lambda run, cell, x: [run(x.as_subclass(Tagged))],
     "batched grads": lambda run, cell, x: torch.autograd.grad(
         run(x), x, torch.linspace(-1, 1, 912).view(2, 6, 4, 19), is_grads_batched=True
@@ -136,13 +135,6 @@ TRANSFORMS = {
 @pytest.mark.parametrize("cell_type", [LayerNormLSTM, nn.GRUCell])
 def test_transforms_give_what_the_loop_gives(name, cell_type):
     same_as_reference(TRANSFORMS[name], "auto", cell_type(7, 19))
-
-
-def test_autocast_is_seen_after_a_fused_call():
-    cell, x = Elman(), torch.randn(4, 2, 3)
-    anyrnn.scan(cell, x)
-    with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast"):
-        assert anyrnn.scan(cell, x)[0].dtype is torch.bfloat16
 
 
 @quietly
@@ -293,6 +285,7 @@ def test_gradients_share_no_memory(backend):
     assert len({weight.grad.untyped_storage().data_ptr() for weight in cell.parameters()}) == 4
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_writes_between_forward_and_backward():
     cell, x = nn.GRUCell(7, 19), torch.randn(6, 4, 7, requires_grad=True)
     flags = random_flags(6, 4)

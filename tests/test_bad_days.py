@@ -22,10 +22,10 @@ from oracle import assert_close, compare, python, random_flags, scan
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import cache, jit, launch, memory, threads
-from anyrnn._backends.cpu.code import Code, new_module
-from anyrnn._backends.cpu.target import host
-from anyrnn._capture import registry
+from anyrnn._codegen.cpu import cache, jit, launch, memory, threads
+from anyrnn._codegen.cpu.code import Code, new_module
+from anyrnn._codegen.cpu.target import host
+from anyrnn._trace import cache as trace_cache
 
 LONG = bool(os.environ.get("LONG"))
 long = pytest.mark.skipif(not LONG, reason="make test-long runs it")
@@ -64,7 +64,8 @@ def test_two_processes_fill_the_cache_together_and_a_fork_meets_a_compile(tmp_pa
     program = """
         import multiprocessing, os, signal, threading, time, torch, anyrnn, oracle
         from llvmlite.binding import ffi
-        from anyrnn._backends.cpu import cache, jit
+        from anyrnn._codegen.cpu import cache
+        from anyrnn._codegen.cpu import jit
         torch.set_num_threads(1)
         anyrnn.scan(torch.nn.RNNCell(1, 1), torch.randn(1, 1, 1))
         context = multiprocessing.get_context("fork")
@@ -139,7 +140,7 @@ def test_a_cache_that_takes_no_more(trouble, monkeypatch):
         monkeypatch.setenv("ANYRNN_CACHE_DIR", folder)
         cache.write("earlier", b"code")
         monkeypatch.setattr(cache, "write", troubled)
-        monkeypatch.setattr(registry, "traces", registry.TraceCache())
+        monkeypatch.setattr(trace_cache, "traces", trace_cache.TraceCache())
         monkeypatch.setattr(jit, "_loaded", {})
         compare(nn.RNNCell(3, 4), torch.randn(3, 2, 3))
         assert tried
@@ -213,12 +214,12 @@ def test_ctrl_c_at_any_moment_leaves_all_in_order(first_call, monkeypatch):
     monkeypatch.setattr(launch, "WORK_PER_LAUNCH", 1)
     monkeypatch.setattr(memory, "MAX_KEPT_BYTES", 1 << 20)
     monkeypatch.setattr(memory, "_kept", [])
-    monkeypatch.setattr(registry, "traces", registry.TraceCache())
+    monkeypatch.setattr(trace_cache, "traces", trace_cache.TraceCache())
     cell, x, choose = Elman(3, 5), torch.randn(300, 2, 3), random.Random(0)
 
     def train(at):
         if first_call:
-            registry.traces.clear()
+            trace_cache.traces.clear()
         with interrupted(at) as entered:
             torch.autograd.grad(anyrnn.scan(cell, x, backend="fused")[0].sum(), cell.parameters())
         return next(entered)
@@ -258,17 +259,17 @@ def test_calls_of_changing_sizes_keep_memory_level():
 
 def test_dead_cells_are_forgotten_with_their_machine_code(monkeypatch):
     for name, value in {
-        "traces": registry.TraceCache(),
-        "_acquaintances": {},
+        "traces": trace_cache.TraceCache(),
+        "_notes": {},
         "MAX_STEPS": 2,
         "MAX_VARIANTS": 1,
     }.items():
-        monkeypatch.setattr(registry, name, value)
+        monkeypatch.setattr(trace_cache, name, value)
     turns, counts = soak.cells(random.Random(0)), []
     for _ in range(2):
         list(itertools.islice(turns, 4))
         soak.resident_megabytes()
-        counts.append((len(jit._loaded), len(registry._acquaintances)))
+        counts.append((len(jit._loaded), len(trace_cache._notes)))
     assert counts[1][0] <= counts[0][0]
     assert counts[1][1] == 0
 

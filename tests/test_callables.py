@@ -96,6 +96,7 @@ def test_check_and_explain(name):
 
 
 @pytest.mark.parametrize("name", kinds())
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives(name):
     (cell, sources), x, h = kinds()[name], torch.randn(5, 3, 5, requires_grad=True), torch.randn(3, 5)
     results = []

@@ -75,6 +75,7 @@ def test_on_every_backend(backend, memory):
         compare(cell, torch.randn(9, 3, 3), backend=backend, memory=memory, **random_flags(9, 3))
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_backward_has_the_number_of_its_own_call():
     cell, x = Elman(shape=lambda z: z * NOW.value), torch.randn(5, 3, 3, requires_grad=True)
     results = []

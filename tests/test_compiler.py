@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import plan
-from anyrnn._compiler.views import Layout
+from anyrnn._codegen.cpu import plan
+from anyrnn._compiler.views import Strides
 
 
 def positions(layout):
@@ -22,7 +22,7 @@ def positions(layout):
 
 dimensions = st.lists(st.tuples(st.integers(2, 4), st.integers(0, 8)), max_size=3)
 layouts = st.builds(
-    lambda dims, offset: Layout(tuple(d[0] for d in dims), tuple(d[1] for d in dims), offset),
+    lambda dims, offset: Strides(tuple(d[0] for d in dims), tuple(d[1] for d in dims), offset),
     dimensions,
     st.integers(0, 5),
 )
@@ -57,7 +57,7 @@ def test_a_plan_gives_each_step_to_one_worker_in_order(counts, workers):
 
 def test_nine_rows_are_shared_evenly_by_two_workers():
     lengths = np.full(9, 128)
-    assert plan.Plan(lengths, lengths, 2, 1).phases == 2
+    assert plan.WorkSplit(lengths, lengths, 2, 1).phases == 2
     assert np.diff(plan._token_bounds(plan._hand_over(plan._whole_rows(lengths, 9 * 128, 2), 2))).tolist() == [288] * 4
 
 

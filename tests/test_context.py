@@ -2,15 +2,13 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
+from decoders import ATTENTIONS, ROWS, STEPS, Decoder, additive, convolved, scaled, source
 from family_cells import FAMILIES
 from oracle import COMPILED, assert_close, compare, each, random_flags, scan, tensors
 from torch import nn
 
 import anyrnn
-from anyrnn._capture import registry
-
-STEPS, ROWS = 21, 5
+from anyrnn._trace import cache as trace_cache
 
 
 @pytest.mark.parametrize("backend", COMPILED)
@@ -19,48 +17,6 @@ def test_two_sources(name, backend):
     family = FAMILIES[name](STEPS, ROWS, 19)
     for options in ({}, {"reverse": True, "memory": "900kB", **random_flags(STEPS, ROWS)}):
         compare(family.cell, family.x, context=family.context, backend=backend, **options)
-
-
-class Decoder(nn.Module):
-    def __init__(self, attend):
-        super().__init__()
-        self.attend, self.gru = attend, nn.GRUCell(3 + 18, 18)
-        self.keys, self.query, self.norm = nn.Linear(18, 18), nn.Linear(18, 18), nn.LayerNorm(18)
-        self.energy, self.heads = nn.Parameter(torch.randn(18)), nn.MultiheadAttention(18, 3, batch_first=True)
-        self.filter, self.words = nn.Conv1d(18, 18, 3, padding=1), nn.Embedding(2, 3)
-
-    def forward(self, x, h, context):
-        return self.gru(torch.cat([x + self.words((x[:, 0] > 0).long()), self.attend(self, h, *context)], 1), h)
-
-
-def additive(m, h, memory, mask):
-    scores = torch.tanh(m.keys(m.norm(memory)) + m.query(h)[:, None]) @ m.energy
-    return torch.einsum("bs,bsh->bh", scores.masked_fill(~mask, -torch.inf).softmax(1), memory)
-
-
-def scaled(m, h, memory, mask):
-    keys, values, query = (z.unflatten(-1, (3, 6)).transpose(1, 2) for z in (m.keys(memory), memory, h[:, None]))
-    return F.scaled_dot_product_attention(query, keys, values, mask[:, None, None]).flatten(1)
-
-
-def convolved(m, h, memory, mask):
-    keys = m.filter(memory.transpose(1, 2))
-    return (keys * (h[:, None] @ keys).sigmoid() * mask[:, None]).mean(2)
-
-
-ATTENTIONS = {
-    "keys projected in the cell": additive,
-    "scaled dot product": scaled,
-    "multi-head": lambda m, h, memory, mask: m.heads(h[:, None], memory, memory, key_padding_mask=~mask)[0][:, 0],
-    "keys convolved in the cell": convolved,
-    "hard": lambda m, h, memory, mask: memory[torch.arange(len(h)), h[:, :15].argmax(1)],
-    "a summary": lambda m, h, memory, mask: m.keys(memory.mean(1)).tanh() * h + memory[:, 0],
-    "unused": lambda m, h, memory, mask: h,
-}
-
-
-def source(length=15):
-    return torch.randn(ROWS, length, 18), torch.arange(length) < torch.randint(1, length + 1, (ROWS, 1))
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
@@ -82,6 +38,7 @@ def test_what_follows_from_the_context_alone_runs_once_for_each_row():
 
 
 @pytest.mark.parametrize("steps", [0, 6])
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_a_loss_on_the_last_state_and_its_second_derivative(steps):
     cell, x = Decoder(additive), torch.randn(steps, ROWS, 3)
     context, results = each(lambda leaf: leaf.requires_grad_(leaf.is_floating_point()), source()), []
@@ -157,7 +114,7 @@ def test_check_and_stateful_take_context():
 def test_a_context_of_ever_new_shapes_goes_to_the_loop():
     cell, x, state = Decoder(ATTENTIONS["unused"]), torch.randn(6, ROWS, 3), torch.zeros(ROWS, 18)
     anyrnn.scan(cell, x, state, context=source())
-    registry.acquaintance(cell).retraces_left = 0
+    trace_cache.notes_on(cell).retraces_left = 0
     with pytest.warns(UserWarning, match="shape of context keeps changing"):
         anyrnn.scan(cell, x, state, context=source(16))
     assert anyrnn.explain(cell, x, state, context=source()).backend == "fused"

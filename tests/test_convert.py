@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import anyrnn
-from anyrnn._backends.cpu.runner import CpuRunner
+from anyrnn._codegen.cpu.runner import CpuRunner
 
 
 class Mine(nn.GRU):

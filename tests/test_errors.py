@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import anyrnn
-from anyrnn._backends.cpu.launch import Kernel
+from anyrnn._codegen.cpu.launch import Kernel
 
 H = torch.zeros(2, 5)
 BAD = [

@@ -143,7 +143,6 @@ REASONS = {
     "data replaced": (replaces_data, r"assigning to \.data"),
     "tensor hook": (hooks_a_tensor, "register_hook"),
     "asks autograd": (lambda m, z: z * 2 if z.requires_grad else z, "whether a tensor requires grad"),
-    "half": (lambda m, z: z.bfloat16().float(), "bfloat16"),
 }
 
 

@@ -24,7 +24,7 @@ def test_family(name, backend):
 
 @pytest.mark.parametrize("heavy", [1, 1 << 30], ids=["step by step", "in blocks"])
 def test_a_convolution_in_the_loop_is_staged(heavy, monkeypatch):
-    monkeypatch.setattr("anyrnn._backends.staged.HEAVY_ELEMENTS", heavy)
+    monkeypatch.setattr("anyrnn._codegen.staged.HEAVY_ELEMENTS", heavy)
     family = FAMILIES["conv-lstm"](5, 3, 12)
     report = anyrnn.explain(family.cell, family.x)
     assert report.backend == "staged" and "convolution at" in report.reason
@@ -197,7 +197,7 @@ OUTSIDE_THE_LOOP = {
 
 @pytest.mark.parametrize("name", OUTSIDE_THE_LOOP)
 def test_work_outside_the_loop_may_use_any_op(name, monkeypatch):
-    monkeypatch.setattr("anyrnn._backends.hoisted.BLOCK_ELEMENTS", 200)
+    monkeypatch.setattr("anyrnn._run.hoisted.BLOCK_ELEMENTS", 200)
     cell, x, flags = Around(*OUTSIDE_THE_LOOP[name]), torch.rand(7, 5, 12) + 0.1, random_flags(7, 5)
     compare(cell, x, torch.randn(5, 12), batch_first=True)
     x[~flags["mask"]] = torch.nan

@@ -9,61 +9,12 @@ import types
 import pytest
 import torch
 from cells import Elman, Nested
-from keyed_oracle import KeyedLoop
-from oracle import assert_close, each, gradients, python, tensors
+from oracle import assert_close, gradients, python, tensors
+from streams import Encode, Loss, in_float64, stream
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import anyrnn
-
-
-def stream(sizes, keys=12, seed=0):
-    torch.manual_seed(seed)
-    return [
-        {
-            "x": torch.randn(size, 4),
-            "keys": torch.randint(keys, (size,)) if size != 3 else torch.arange(3),
-            "starts": torch.rand(size) < 0.1,
-            "target": torch.randn(size),
-            "names": [f"event {n}" for n in range(size)],
-        }
-        for size in sizes
-    ]
-
-
-class Encode(nn.Module):
-    def __init__(self, nested):
-        super().__init__()
-        self.linear, self.nested = nn.Linear(4, 3), nested
-
-    def forward(self, x):
-        signal = self.linear(x.to(self.linear.weight.dtype)).tanh()
-        return {"signal": signal, "hold": x[:, 0] > 1} if self.nested else signal
-
-
-class Loss(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.read = nn.Linear(width, 1)
-
-    def forward(self, y, chunk):
-        assert len(chunk["names"]) == len(chunk["target"])
-        return (self.read(tensors(y)[0])[:, 0] - chunk["target"]).square().sum()
-
-
-def in_float64(model, chunks, zeros):
-    """Each event alone, in one ordinary graph."""
-    cell, encode, loss = model
-    loop, last, total = KeyedLoop(cell, 0, zeros), {}, 0
-    loop.cell, loop.connected = cell, True
-    for chunk in filter(lambda chunk: len(chunk["x"]), chunks):
-        x, ys = encode(chunk["x"]), []
-        for n, key in enumerate(chunk["keys"].tolist()):
-            ys += loop.run(key, [(each(lambda leaf, n=n: leaf[n : n + 1], x), None, chunk["starts"][n], True)])
-            last[key] = ys[-1]
-        total = total + loss(each(lambda *rows: torch.cat(rows), *ys), chunk)
-    joined = [each(lambda *rows: torch.cat(rows), *rows) for rows in (last.values(), map(loop.recall, last))]
-    return list(last), *joined, total
 
 
 @pytest.mark.parametrize("backend", ["fused", "reference"])
@@ -121,6 +72,7 @@ def test_random_modules_and_whatever_happens_to_them_before_backward():
     list(map(assert_close, model.buffers(), twin.buffers()))
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives_and_functions_as_parts():
     cell, chunks, gain = nn.GRUCell(4, 5), stream([9, 14]), torch.randn(4, requires_grad=True)
     parts = {"encode": lambda x: x * gain, "loss": lambda y, chunk: y[:, 0] * chunk["target"]}
@@ -248,7 +200,7 @@ def test_nothing_is_left_behind(tmp_path):
 def test_a_full_disk_an_exit_and_a_kill(tmp_path):
     printed = python(f"""
         import os, resource, signal, torch, anyrnn
-        from test_fold import stream
+        from streams import stream
         torch.set_num_threads(1)
         cell, folder = torch.nn.GRUCell(4, 5), {str(tmp_path)!r}
         kept = anyrnn.fold(cell, stream([9]), spool=folder)

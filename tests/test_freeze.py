@@ -13,14 +13,14 @@ from oracle import assert_close, each, random_flags, tensors
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import stepper
-from anyrnn._cell.scope import forget_scopes
+from anyrnn._codegen.cpu import stepper
+from anyrnn._watch.scope import forget_scopes
 
 GAIN = torch.ones(5)
 
 
 def warmed(cell, x, **options):
-    """A frozen and a plain Stateful, after enough steps for the first to take its shortcut."""
+    """A frozen and a plain Stateful, after enough steps for the first to take its short way."""
     pair = anyrnn.Stateful(anyrnn.freeze(cell)), anyrnn.Stateful(copy.deepcopy(cell).requires_grad_(False))
     for _ in range(4):
         step_both(pair, x, **options)
@@ -46,8 +46,7 @@ def test_steps_are_the_cells_own(cell_type, rows):
     xs = sequence(cell, 6, rows, 7)
     rnn, expected = anyrnn.Stateful(anyrnn.freeze(cell)), anyrnn.scan(cell, xs, backend="reference")
     found = [rnn.step(each(lambda leaf, t=t: leaf[t], xs)) for t in range(6)]
-    assert rnn._calls._live.stepper
-    assert bool(rnn._calls.shortcut) == (cell_type is not Nested)
+    assert rnn._calls.step_servers
     list(map(assert_close, tensors((each(lambda *steps: torch.stack(steps), *found), rnn.state())), tensors(expected)))
 
 
@@ -137,7 +136,7 @@ def test_a_global_tensor_is_still_read_at_every_call():
 @pytest.mark.parametrize("cell", [Elman(shape=lambda h: h.sort().values), Elman().double()])
 def test_a_cell_without_kernels(cell):
     pair = warmed(cell, torch.randn(2, 3, dtype=cell.from_x.weight.dtype))
-    assert pair[0]._calls._live.stepper is None
+    assert not pair[0]._calls.step_servers
 
 
 def test_a_train_method_that_returns_nothing():
@@ -223,7 +222,7 @@ def test_what_it_reads_outside_itself_is_followed(where, monkeypatch, tmp_path):
         "torch": (lambda z: torch.sin(z), lambda: monkeypatch.setattr(torch, "sin", torch.cos)),
     }[where]
     pair, x = warmed(Elman(shape=shape), torch.randn(2, 3)), torch.randn(3, 2, 3)
-    assert bool(pair[0]._calls.shortcut) == (where != "file")
+    assert pair[0]._calls.step_servers or where == "file"
     anyrnn.scan(pair[0].cell, x)
     change()
     step_both(pair, x[0])

@@ -4,21 +4,10 @@ import math
 
 import pytest
 import torch
+from expressions import EDGES, NAMES, Apply
 from torch import nn
 
 import anyrnn
-
-NAMES = ["exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "atan", "sin", "cos", "sqrt", "rsqrt"]
-EDGES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 88.7, 88.73, -87.4, -103.9, -104.1, 1e-45, 3.4e38]
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x, state):
-        return self.function(x)
 
 
 def fused(function, values):

@@ -5,35 +5,18 @@ import copy
 import pytest
 import torch
 from cells import Elman
+from expressions import EXPRESSIONS, USES_OF_WEIGHTS, Weighted
 from family_cells import FAMILIES
 from gpu import DEVICE, moved
-from oracle import assert_close, each, gradients, random_flags, tensors
-from test_ecosystem import ALL, _no_whole_tape_under_a_budget, example  # noqa: F401
-from test_ops import EXPRESSIONS, USES_OF_WEIGHTS, Weighted
+from gpu_precision import assert_as_the_loop
+from oracle import assert_close, gradients, random_flags, tensors
 from torch import nn
+from ways_in import ALL, _no_whole_tape_under_a_budget, example  # noqa: F401
 
 import anyrnn
-from anyrnn._nn import costs
+from anyrnn._run import route
 
 pytestmark = pytest.mark.gpu
-
-
-def outcome(cell, given, backend, dtype, options):
-    cell, given = copy.deepcopy(cell).to(DEVICE), moved(given, DEVICE)
-    x, state, context = given = each(lambda leaf: leaf.detach().requires_grad_(leaf.is_floating_point()), given)
-    torch.manual_seed(1)
-    with torch.autocast("cuda", dtype):
-        results = tensors(anyrnn.scan(cell, x, state, context=context, backend=backend, **options))
-    upstream = [torch.randn(leaf.shape).to(DEVICE, dtype) for leaf in results]
-    return results + gradients(results, upstream, [*tensors(given), *cell.parameters()])
-
-
-def assert_as_the_loop(cell, x, state=None, context=None, dtype=torch.float16, backend="triton", **options):
-    ours, theirs = (outcome(cell, (x, state, context), way, dtype, options) for way in (backend, "reference"))
-    for position, (found, expected) in enumerate(zip(ours, theirs, strict=True)):
-        # The loop's state stays float32 for as long as some row holds the one that was given.
-        assert found is None or expected is None or found.dtype == expected.dtype or (position and options)
-        assert_close(found, expected, f"tensor {position}", tolerance=8 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("name", EXPRESSIONS)
@@ -88,7 +71,7 @@ def test_each_way_in(kind, dtype, tolerance, launched):
 @pytest.mark.parametrize("layer_type", [anyrnn.nn.LSTM, anyrnn.nn.GRU, anyrnn.nn.RNN])
 def test_layers(layer_type, packs, flags, launched, monkeypatch):
     if packs:
-        monkeypatch.setattr(costs, "MAX_LOOP_WEIGHTS", 0)
+        monkeypatch.setattr(route, "MAX_LOOP_WEIGHTS", 0)
     layer, x, found = layer_type(3, 5, 2, bidirectional=True), torch.randn(4, 6, 3), []
     flags = {name: value for name, value in random_flags(4, 6).items() if name in flags}
     flags["lengths"][0] = 0

@@ -8,16 +8,17 @@ import torch
 from cells import Elman, LayerNormLSTM
 from gpu import DEVICE, moved
 from keyed_oracle import KeyedLoop
+from layer_pairs import assert_alike, designs, pair, piece_by_piece, random_state, turn
 from oracle import assert_close, compare, each, gradients, python, random_flags, scan, tensors
-from test_fold import Encode, Loss, in_float64, stream
-from test_nn import assert_alike, designs, pair, piece_by_piece, random_state, turn
+from streams import Encode, Loss, in_float64, stream
 from torch import nn
 
 import anyrnn
-from anyrnn import _flags, _lookup
-from anyrnn._backends.triton import ops
-from anyrnn._layout import DeviceGrid
-from anyrnn._nn import costs, layers
+from anyrnn._batch import flags as flag_reading
+from anyrnn._batch.layout import DeviceGrid
+from anyrnn._codegen.triton import ops
+from anyrnn._nn import layers
+from anyrnn._run import route
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -26,8 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 def as_on_a_gpu(monkeypatch):
     """Without one, CPU tensors are treated as if they were."""
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(_flags, "may_hold", lambda device: True)
-        monkeypatch.setattr(_lookup, "is_for_gpu", lambda *_: True)
+        monkeypatch.setattr(flag_reading, "may_hold", lambda device: True)
+        monkeypatch.setattr(route, "is_for_gpu", lambda *_: True)
 
 
 @pytest.mark.parametrize(
@@ -216,8 +217,8 @@ def test_layers_on_packed_pieces(kind, options, given, monkeypatch):
 
 def test_layers_take_the_kernels_only_for_flags_on_a_narrow_loop(as_on_a_gpu, launched, monkeypatch):
     x = torch.randn(3, 2, 3, device=DEVICE)
-    assert costs.gpu_kernels_win(nn.LSTM(3, 256), x)
-    assert not costs.gpu_kernels_win(nn.LSTM(3, 300), x) and not costs.gpu_kernels_win(nn.LSTM(3, 8), x.double())
+    assert route.gpu_kernels_win(nn.LSTM(3, 256), x)
+    assert not route.gpu_kernels_win(nn.LSTM(3, 300), x) and not route.gpu_kernels_win(nn.LSTM(3, 8), x.double())
     monkeypatch.setattr(DeviceGrid, "__getattr__", lambda _, name: pytest.fail(f"{name} was fetched"))
     layer, starts = anyrnn.nn.GRU(3, 4, batch_first=True).to(DEVICE), torch.eye(3, 2, dtype=bool, device=DEVICE)
     restarted = layer(x[1:2, 1:])[0]

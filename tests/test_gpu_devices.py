@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from cells import Elman
 from gpu import DEVICE
 from oracle import assert_close, compare, tensors
-from test_ecosystem import DERIVATIVES, MAPS, Layer, Stock, example
 from torch import nn
+from ways_in import DERIVATIVES, MAPS, Layer, Stock, example
 
 import anyrnn
-from anyrnn._cell import rehearsal
+from anyrnn._watch import guard
 
 
 class Weightless(nn.Module):
@@ -66,7 +66,7 @@ def test_a_made_up_index_fails_on_the_host_first(monkeypatch):
 
     failed_on_a_copy = []
 
-    class Noting(rehearsal._Rehearsal):
+    class Noting(guard._HostCheck):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             def noted(*given, **options):
                 try:
@@ -78,10 +78,10 @@ def test_a_made_up_index_fails_on_the_host_first(monkeypatch):
             noted.__name__ = func.__name__
             return super().__torch_function__(noted, types, args, kwargs)
 
-    monkeypatch.setattr(rehearsal, "_Rehearsal", Noting)
+    monkeypatch.setattr(guard, "_HostCheck", Noting)
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(rehearsal, "devices_of", lambda _: [DEVICE] * 2)
-        monkeypatch.setattr(rehearsal, "is_on_gpu", lambda values: any(map(torch.is_tensor, values)))
+        monkeypatch.setattr(guard, "devices_of", lambda _: [DEVICE] * 2)
+        monkeypatch.setattr(guard, "is_on_gpu", lambda values: any(map(torch.is_tensor, values)))
     compare(Last(), torch.randn(2, 2, 3), context=torch.tensor([[1], [5]]), backend="triton")
     assert set(failed_on_a_copy) == {True}
 

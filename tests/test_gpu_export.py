@@ -3,8 +3,8 @@
 import pytest
 import torch
 from cells import Elman
+from exported_steps import CELLS, Reader, assert_equals_scan, plain
 from gpu import DEVICE, moved
-from test_export import CELLS, Reader, assert_equals_scan, plain
 from torch import nn
 
 import anyrnn

@@ -9,16 +9,16 @@ from unittest import mock
 import pytest
 import torch
 from cells import Elman, LayerNormLSTM, Nested, Sliced, sequence
+from expressions import EDGES, NAMES, Apply
 from family_cells import FAMILIES
 from gpu import DEVICE, moved
 from oracle import assert_close, compare, gradients, random_flags, scan, tensors
-from test_functions import EDGES, NAMES, Apply
-from test_packed import compare as compare_unpadded
-from test_packed import packed
 from torch import nn
+from unpadded import compare as compare_unpadded
+from unpadded import packed
 
 import anyrnn
-from anyrnn._backends.triton import body, graphs, jit, plan
+from anyrnn._codegen.triton import body, graphs, jit, plan
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -297,6 +297,7 @@ def test_autocast(cell_type, dtype, launched):
 
 
 @pytest.mark.parametrize("memory", [None, 9000])
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives_under_autocast(memory):
     cell, x, found = Elman().to(DEVICE), torch.randn(12, 3, 3, device=DEVICE, requires_grad=True), []
     for options in ({"backend": "triton", "memory": memory}, {"backend": "reference"}):

@@ -7,7 +7,7 @@ from oracle import random_flags
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu.runner import CpuRunner
+from anyrnn._codegen.cpu.runner import CpuRunner
 
 X = torch.linspace(-2, 2, 168).view(6, 4, 7).sin()
 

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 import torch
+from budgets import least_for
 from oracle import assert_close
-from test_memory import least_for
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 

@@ -7,7 +7,7 @@ from oracle import compare, python
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import runner
+from anyrnn._codegen.cpu import runner
 from anyrnn._state import file as state_file
 
 X = torch.randn(3, 2, 3)

@@ -4,17 +4,17 @@ import copy
 
 import pytest
 import torch
+from decoders import ATTENTIONS, ROWS, Decoder, source
 from oracle import assert_close, compare, gradients, random_flags, scan
-from test_context import ATTENTIONS, ROWS, Decoder, source
 from torch import nn
 
 import anyrnn
-from anyrnn._backends import runner
-from anyrnn._backends.cpu import kernel, launch, schedule
-from anyrnn._backends.cpu import runner as cpu_runner
-from anyrnn._backends.runner import Sums
-from anyrnn._capture import registry
+from anyrnn._codegen import backend as runner
+from anyrnn._codegen.backend import Sums
+from anyrnn._codegen.cpu import kernel, launch, schedule
+from anyrnn._codegen.cpu import runner as cpu_runner
 from anyrnn._compiler import compound, evaluate
+from anyrnn._trace import cache as trace_cache
 
 EPISODE = 5
 
@@ -112,7 +112,7 @@ def test_gpu_kernels_keep_small_terms_beside_a_large_one():
 
 @pytest.fixture
 def _frequent_spills(monkeypatch):
-    monkeypatch.setattr(registry, "traces", registry.TraceCache())
+    monkeypatch.setattr(trace_cache, "traces", trace_cache.TraceCache())
     monkeypatch.setattr(schedule, "SPILL_TOKENS", 7)
     monkeypatch.setattr(compound, "PIECE_TERMS", 3)
     monkeypatch.setattr(compound, "FACTORS_PER_RESULT", 0)

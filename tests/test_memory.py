@@ -5,25 +5,25 @@ import functools
 import gc
 import itertools
 import random
-import re
 import types
 
 import pytest
 import torch
+from budgets import least_for
 from cells import Elman, LayerNormLSTM, Nested, sequence
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from keyed_programs import Program, WithContext
 from oracle import BACKENDS, assert_close, by_hand, compare, python, random_flags, scan, tensors
-from test_stateful_meaning import Program, WithContext
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import anyrnn
-from anyrnn._cell.stowed import Stowed, stow
-from anyrnn._memory import schedule
-from anyrnn._memory.budget import read_memory
-from anyrnn._memory.schedule import Advance, choose_plan, least_budget, moves
-from anyrnn._state import reveal
+from anyrnn._rerun.replayer import TensorBytes, keep_as_bytes
+from anyrnn._run.arguments import read_memory
+from anyrnn._run.checkpoint import schedule
+from anyrnn._run.checkpoint.schedule import Advance, choose_schedule, least_budget, moves
+from anyrnn._state import replaying
 
 pytestmark = pytest.mark.filterwarnings("ignore:anyrnn's history trains the cell only", "ignore:anyrnn runs")
 
@@ -61,9 +61,9 @@ def test_the_schedule_recomputes_as_little_as_possible():
 @given(steps=st.integers(1, 3000), step=st.integers(1, 10**7), state=st.integers(1, 10**7), more=st.floats(1, 300))
 def test_a_plan_fits_its_budget_and_has_one_level_where_that_fits(steps, step, state, more):
     least = least_budget(steps, step, state)
-    assert choose_plan(steps, step, state, least - 1) is None
+    assert choose_schedule(steps, step, state, least - 1) is None
     for budget in (least, int(least * more)):
-        leaf, states = choose_plan(steps, step, state, budget)
+        leaf, states = choose_schedule(steps, step, state, budget)
         assert leaf * step + (states - 1) * state <= budget
         one_level = any(size * step + (-(-steps // size) - 1) * state <= budget for size in range(1, steps + 1))
         assert max(play(-(-steps // leaf), states)) <= (1 if one_level else schedule.MAX_PASSES)
@@ -80,12 +80,6 @@ def test_sizes(text, size):
 def test_bad_sizes(memory):
     with pytest.raises((TypeError, ValueError), match="memory must be a number of bytes"):
         anyrnn.scan(nn.GRUCell(3, 5), torch.ones(2, 2, 3), memory=memory)
-
-
-def least_for(run):
-    with pytest.raises(ValueError, match="memory must be at least") as refusal:
-        run(memory=0)
-    return int(re.search(r"least (\d+) bytes", str(refusal.value))[1])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -121,7 +115,7 @@ def test_against_the_float64_loop(cell_type, backend, left_out, reverse, batch_f
 @pytest.mark.parametrize("cell_type", [Nested, WithContext])
 @pytest.mark.parametrize("history", [0, 3])
 def test_stateful(cell_type, backend, memory, history, monkeypatch):
-    monkeypatch.setattr(reveal, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(replaying, "PIECE_BYTES", 1000)
     program = Program(cell_type(3, 5), history, backend, False, int, seed=history, memory=memory)
     for _ in range(12):
         program.round()
@@ -461,7 +455,7 @@ def test_checkpoints_share_one_allocation(backend, shape):
     def held(memory):
         before = owners()
         y, _ = run(memory=memory)
-        return len(y.grad_fn.kept.stack), owners() - before
+        return len(y.grad_fn.run._kept.stack), owners() - before
 
     run = functools.partial(anyrnn.scan, Elman(shape=shape), torch.randn(1500, 9, 3), backend=backend)
     least = least_for(run)
@@ -486,9 +480,9 @@ def test_checkpoints_share_one_allocation(backend, shape):
     ],
 )
 def test_a_stowed_tensor_is_a_whole_copy(tensor):
-    expected, stowed = tensor.clone(), stow(tensor)
+    expected, stowed = tensor.clone(), keep_as_bytes(tensor)
     tensor.zero_()
-    torch.testing.assert_close(stowed.tensor() if isinstance(stowed, Stowed) else stowed, expected, rtol=0, atol=0)
+    torch.testing.assert_close(stowed.tensor() if isinstance(stowed, TensorBytes) else stowed, expected, rtol=0, atol=0)
 
 
 def test_a_budget_under_the_users_profiler():

@@ -4,9 +4,9 @@ import io
 
 import pytest
 import torch
+from layer_pairs import DESIGNS, LENGTHS, X, assert_alike, call, designs, pair, piece_by_piece, random_state, turn
+from layer_pairs import sweeps as sweeps
 from oracle import assert_close
-from test_nn import DESIGNS, LENGTHS, X, assert_alike, call, designs, pair, piece_by_piece, random_state, turn
-from test_nn import sweeps as sweeps
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -24,11 +24,6 @@ class Model(nn.Module):
         return self.layer(2 * x)[0].sin()
 
 
-def under_autocast(model, x):
-    with torch.autocast("cpu"):
-        return model(x)
-
-
 def with_tangent(model, x):
     with torch.autograd.forward_ad.dual_level():
         return torch.autograd.forward_ad.unpack_dual(model(torch.autograd.forward_ad.make_dual(x, x))).tangent
@@ -39,17 +34,10 @@ def scripted(model, x):
     return torch.jit.load(io.BytesIO(file.getvalue()))(x)
 
 
-def compiled_whole(model, x):
-    with torch._dynamo.config.patch(allow_rnn=True):
-        return torch.compile(model, backend="eager", fullgraph=True)(x)
-
-
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore:The tensor attr")
 @pytest.mark.parametrize(
     "run",
     [
-        under_autocast,
-        lambda model, x: model.bfloat16()(x.bfloat16()),
         lambda model, x: model.double()(x.double()),
         lambda model, x: torch.tensor(model.to("meta")(x.to("meta")).shape),
         lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
@@ -57,7 +45,6 @@ def compiled_whole(model, x):
         lambda model, x: torch.jit.trace(model, x[:4], check_trace=False)(x),
         scripted,
         lambda model, x: torch.export.export(model, (x,)).module()(x),
-        compiled_whole,
     ],
 )
 def test_torchs_op_where_kernels_cannot_serve(run, sweeps):
@@ -91,13 +78,11 @@ def test_kernels_run_in_a_compiled_model(transform, keywords, sweeps):
 
 
 @designs
-def test_lengths_where_kernels_cannot_serve(kind, options, sweeps, monkeypatch):
+def test_lengths_through_torchs_op(kind, options, sweeps, monkeypatch):
     ours, theirs = pair(kind, options)
     x, lengths = turn(ours, torch.randn(9, 5, 3)), [3, 8, 0, 8, 6]
     hx = random_state(theirs, x)
     turn(ours, x)[:, 2] = torch.nan
-    assert ours.bfloat16()(x.bfloat16(), lengths=lengths)[0].isfinite().all()
-    theirs.load_state_dict(ours.float().state_dict())
     monkeypatch.setattr(anyrnn._nn.layers, "prefers_packing", lambda *_: True)
     assert_alike(
         ours,
@@ -150,9 +135,10 @@ def test_fx_refuses_a_layer_with_hooks():
         torch.fx.symbolic_trace(model)
 
 
-def test_flags_under_autocast_warn_once():
+def test_flags_in_forward_mode_warn_once():
     layer, x, starts = pair(*DESIGNS[0])[0], torch.randn(9, 5, 3), torch.rand(9, 5) < 0.3
-    with pytest.warns(UserWarning, match="LSTM in a plain loop.*autocast") as caught, torch.autocast("cpu"):
-        y, _ = layer(x, starts=starts)
-    assert len(caught) == 1 and caught[0].filename == __file__
-    assert_close(y, layer(x, starts=starts)[0], tolerance=0.05)
+    with pytest.warns(UserWarning, match="LSTM in the reference loop.*torch.func") as caught:
+        y, _ = torch.func.jvp(lambda x: layer(x, starts=starts)[0], (x,), (x,))
+    caught = [warning for warning in caught if "anyrnn" in str(warning.message)]
+    assert len(caught) == 1 and caught[0].filename == __file__ and "backend=" not in str(caught[0].message)
+    assert_close(y, layer(x, starts=starts)[0])

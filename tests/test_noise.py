@@ -94,6 +94,7 @@ def test_noise_is_drawn_again_under_a_budget(name, memory):
 
 
 @pytest.mark.parametrize("memory", [None, "60kB"])
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_a_second_derivative_sees_the_same_noise(memory):
     family = FAMILIES["dropout"](50, ROWS, 19)
 

@@ -1,33 +1,21 @@
 """PackedSequence and jagged nested tensors in scan, against the float64 loop on the padded rows."""
 
-import copy
-
 import pytest
 import torch
-from cells import Elman, Nested, sequence
-from oracle import BACKENDS, assert_close, cell_initial, each, gradients, row_by_row, scan, tensors, widen
+from cells import Elman, Nested
+from oracle import BACKENDS, assert_close, gradients, scan
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence, pad_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_sequence
+from unpadded import LENGTHS, WithContext, compare, jagged, packed
 
 import anyrnn
-from anyrnn._backends.cpu.launch import Kernel
-from anyrnn._backends.cpu.runner import CpuRunner
-from anyrnn._memory import bounded
-
-LENGTHS = [3, 9, 1, 9, 6]
-
-
-def packed(x, lengths):
-    return pack_padded_sequence(x, lengths, enforce_sorted=False)
+from anyrnn._codegen.cpu.launch import Kernel
+from anyrnn._codegen.cpu.runner import CpuRunner
+from anyrnn._run.checkpoint import bounded
 
 
 def presorted(x, lengths):
     return pack_padded_sequence(x, lengths)
-
-
-def jagged(x, lengths):
-    values = torch.cat([x[:length, row] for row, length in enumerate(lengths)])
-    return torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, *lengths]).cumsum(0))
 
 
 def with_gaps(x, lengths):
@@ -35,41 +23,6 @@ def with_gaps(x, lengths):
 
 
 FORMS = [(packed, LENGTHS), (presorted, [9, 9, 6, 3, 1]), (jagged, [0, 9, 1, 0, 6]), (with_gaps, [3, 9, 0, 9, 6])]
-
-
-def padded(y):
-    if isinstance(y, dict):
-        return {key: padded(item) for key, item in y.items()}
-    if isinstance(y, PackedSequence):
-        return pad_packed_sequence(y)[0]
-    counts = y.offsets().diff() if y.lengths() is None else y.lengths()
-    return pad_sequence([y.values()[first : first + count] for first, count in zip(y.offsets(), counts)])
-
-
-class WithContext(Elman):
-    def forward(self, x, h, context):
-        return torch.tanh(self.mix(x, h) + context)
-
-
-def compare(cell, form, lengths, backend, context=None, memory=None, **options):
-    rows = len(lengths)
-    state = each(lambda leaf: torch.randn_like(leaf) if leaf.is_floating_point() else leaf, cell.initial_state(rows))
-    arguments = sequence(cell, max(lengths), rows, 3), state, context
-    given, wide = (
-        each(lambda leaf, to=to: to(leaf).detach().requires_grad_(leaf.is_floating_point()), arguments)
-        for to in (torch.clone, widen)
-    )
-    x = each(lambda leaf: form(leaf, lengths), given[0])
-    y, final = scan(cell, x, given[1], context=given[2], memory=memory, backend=backend, **options)
-    wide_cell = copy.deepcopy(cell).double()
-    initial = cell_initial(wide_cell, final)
-    expected = tensors(row_by_row(wide_cell, *wide[:2], initial, context=wide[2], lengths=lengths, **options))
-    found = tensors((padded(y), final))
-    upstream = [torch.randn(leaf.shape) for leaf in found]
-    found += gradients(found, upstream, [*tensors(given), *cell.parameters()])
-    expected += gradients(expected, upstream, [*tensors(wide), *wide_cell.parameters()])
-    for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        assert_close(ours, theirs, f"tensor {position}")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -91,8 +44,8 @@ def test_context(backend, form, lengths):
 @pytest.mark.parametrize(("form", "shortest"), [(packed, 1), (jagged, 0), (with_gaps, 0)])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_memory(backend, memory, form, shortest, reverse, monkeypatch):
-    plans, choose = [], bounded.choose_plan
-    monkeypatch.setattr(bounded, "choose_plan", lambda *args: plans.append(args) or choose(*args))
+    plans, choose = [], bounded.choose_schedule
+    monkeypatch.setattr(bounded, "choose_schedule", lambda *args: plans.append(args) or choose(*args))
     starts = torch.rand(60, 4) < 0.05
     compare(Nested(3, 5), form, [17, shortest, 60, 41], backend, memory=memory, reverse=reverse, starts=starts)
     assert plans
@@ -136,6 +89,7 @@ def test_flags_may_be_packed_batch_first_or_longer(form, lengths):
     assert not torch.equal(anyrnn.scan(cell, x)[1], expected)
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_second_derivatives():
     cell, x = Elman(), torch.randn(9, 5, 3, requires_grad=True)
 

@@ -2,7 +2,9 @@
 
 import ast
 import doctest
+import graphlib
 import operator
+import re
 from pathlib import Path
 
 import pytest
@@ -15,10 +17,10 @@ ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = """
-    _torch _errors _tree _transfer _layout _flags _cell _reference _compiler _capture _backends _autograd _memory
-    _subject _frozen _packed _arguments _lookup _dispatch _scan _inspect _export _state _fold _lanes cells _nn data nn
-    _demo __main__ __init__
+    _registration _torch _core _batch _compiler _codegen _cell _watch _trace _rerun _run _graph _scan _state _fold
+    _lanes cells _nn _tools data nn _demo __main__ __init__
 """.split()  # noqa: SIM905
+MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
 def imports(path):
@@ -30,17 +32,28 @@ def imports(path):
 
 
 def test_imports_point_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        relative = path.relative_to(PACKAGE)
-        layer = LAYERS.index(relative.parts[0].removesuffix(".py"))
-        for name in imports(path):
+    needs = {}
+    for module, path in MODULES.items():
+        parts, names = module.split("."), list(imports(path))
+        for name in names:
             package, part = [*name.split("."), ""][:2]
-            assert package != "anyrnn" or part not in LAYERS[layer + 1 :], f"{relative} imports {name}"
-            assert package != "llvmlite" or relative.parts[:2] == ("_backends", "cpu"), f"{relative} imports {name}"
-            assert package != "triton" or relative.parts[:2] == ("_backends", "triton"), f"{relative} imports {name}"
-            assert package != "torch" or "._" not in name or relative.parts[0] in ("_capture", "_torch.py"), (
-                f"{relative} imports {name}"
-            )
+            assert package != "anyrnn" or part not in LAYERS[LAYERS.index(parts[1]) + 1 :], f"{module} imports {name}"
+            assert package != "llvmlite" or parts[1:3] == ["_codegen", "cpu"], f"{module} imports {name}"
+            assert package != "triton" or parts[1:3] == ["_codegen", "triton"], f"{module} imports {name}"
+        needs[module] = MODULES.keys() & {*names, *(name.rpartition(".")[0] for name in names)}
+    graphlib.TopologicalSorter(needs).prepare()  # raises on a cycle, also within a part
+
+
+def test_torchs_private_names_are_in_one_module():
+    for module, path in MODULES.items():
+        names = [ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
+        private = [name for name in [*names, *imports(path)] if re.match(r"torch(\.\w+)*\._[a-zA-Z]", name)]
+        assert not private or module == "anyrnn._torch", f"{module} uses {private}"
+
+
+def test_tests_share_code_through_helpers():
+    for path in Path(__file__).parent.glob("*.py"):
+        assert not [name for name in imports(path) if name.startswith("test_")], path.name
 
 
 def test_only_the_contracts_names_are_public():

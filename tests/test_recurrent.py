@@ -7,8 +7,8 @@ import pytest
 import torch
 from cells import Elman, Nested, sequence
 from oracle import BACKENDS, assert_close, gradients, random_flags, row_by_row, tensors
-from test_packed import LENGTHS, WithContext, jagged, packed, padded
 from torch import nn
+from unpadded import LENGTHS, WithContext, jagged, packed, padded
 
 import anyrnn
 from anyrnn.nn import Recurrent

@@ -9,12 +9,12 @@ import torch
 from cells import LayerNormLSTM, Nested, sequence
 from family_cells import FAMILIES
 from oracle import compare, gradients, random_flags, tensors
-from test_random_cells import RandomCell
+from random_cells import RandomCell
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import launch, threads
-from anyrnn._capture import registry
+from anyrnn._codegen.cpu import launch, threads
+from anyrnn._trace import cache as trace_cache
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def workers(monkeypatch):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(registry, "traces", registry.TraceCache())
+    monkeypatch.setattr(trace_cache, "traces", trace_cache.TraceCache())
     for name, value in {"RELAY_WORK": 0, "RELAY_BLOCKS": 0, "MIN_BLOCK_TOKENS": 3, "MAX_BLOCK_TOKENS": 3}.items():
         monkeypatch.setattr(launch, name, value)
 
@@ -87,7 +87,7 @@ def test_threads_are_given_up_once_they_have_lost(on_threads, launches, monkeypa
 
     monkeypatch.setattr(threads, "PATIENCE", 0)
     monkeypatch.setattr(threads, "time", types.SimpleNamespace(perf_counter=lambda: sum(spent)))
-    run = threads.Wary(task, 3)
+    run = threads.AdaptiveLaunch(task, 3)
     for _ in range(8):
         run(3, 0)
     assert shared == [False] * 3 + [True] * launches + [False] * (5 - launches)

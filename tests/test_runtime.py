@@ -13,16 +13,16 @@ from oracle import compare, python, random_flags
 from torch import nn
 
 import anyrnn
-from anyrnn._backends.cpu import cache, fringe, jit, launch, memory, runner, threads
-from anyrnn._backends.cpu.code import F32, Code, new_module
-from anyrnn._backends.cpu.target import host
-from anyrnn._capture import registry
+from anyrnn._codegen.cpu import cache, fringe, jit, launch, memory, runner, threads
+from anyrnn._codegen.cpu.code import F32, Code, new_module
+from anyrnn._codegen.cpu.target import host
+from anyrnn._trace import cache as trace_cache
 
 
 @pytest.fixture
 def fresh(monkeypatch):
     """Nothing has been traced yet."""
-    monkeypatch.setattr(registry, "traces", registry.TraceCache())
+    monkeypatch.setattr(trace_cache, "traces", trace_cache.TraceCache())
 
 
 def training_step(cell, x, **options):
@@ -91,7 +91,7 @@ def test_a_graph_keeps_its_kernels(fresh):
     cell, x = nn.GRUCell(3, 23), torch.randn(5, 2, 3)
     expected = training_step(cell, x)[1:]
     loss = anyrnn.scan(cell, x)[0].square().sum()
-    registry.traces.clear()
+    trace_cache.traces.clear()
     gc.collect()
     assert all(map(torch.equal, torch.autograd.grad(loss, list(cell.parameters())), expected))
 
@@ -161,7 +161,7 @@ def compiles(monkeypatch, tmp_path):
     jit._library(host())
 
     def run(cell):
-        monkeypatch.setattr(registry, "traces", registry.TraceCache())
+        monkeypatch.setattr(trace_cache, "traces", trace_cache.TraceCache())
         monkeypatch.setattr(jit, "_loaded", {})
         compiled.clear()
         compare(cell, torch.randn(3, 2, 3))

@@ -8,21 +8,15 @@ import struct
 import pytest
 import torch
 from cells import Elman, LayerNormLSTM
+from expressions import EXPRESSIONS
 from llvmlite import binding as llvm
 from oracle import assert_close, compare, random_flags
-from test_ops import EXPRESSIONS
+from processors import FOREIGN, X86
 
 import anyrnn
-from anyrnn._backends.cpu import jit, keymap, matmul, runner, stretch, target
-from anyrnn._backends.cpu.target import Target
-from anyrnn._capture import registry
-
-X86 = "x86_64-unknown-linux-gnu"
-# With what its products must be made of.
-FOREIGN = {
-    "AVX-512": (Target(X86, "skylake-avx512", "", 16, 32), r"vfmadd\w+ps\s.*%zmm"),
-    "NEON": (Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32), r"fmla\s+v\d+\.4s"),
-}
+from anyrnn._codegen.cpu import jit, keymap, matmul, runner, stretch, target
+from anyrnn._codegen.cpu.target import Target
+from anyrnn._trace import cache as trace_cache
 
 
 def mixed(z):
@@ -46,7 +40,7 @@ def use_every_kind_of_code():
 def generate_for(chosen, monkeypatch):
     for module in (runner, stretch, keymap):
         monkeypatch.setattr(module, "host", lambda: chosen)
-    monkeypatch.setattr(registry, "traces", registry.TraceCache())
+    monkeypatch.setattr(trace_cache, "traces", trace_cache.TraceCache())
     monkeypatch.setattr(keymap, "_routines", functools.cache(keymap._routines.__wrapped__))
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torchrecurrent
 import zoo
+from gpu_precision import assert_as_the_loop
 from oracle import compare, random_flags
-from test_gpu_autocast import assert_as_the_loop
 from torchrecurrent.base import DecoupledDoubleStateCellBase, DecoupledSingleStateCellBase
 
 

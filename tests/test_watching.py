@@ -31,9 +31,9 @@ from oracle import assert_as_by_hand, assert_close, by_hand, compare
 from torch import nn
 
 import anyrnn
-from anyrnn._capture import registry
-from anyrnn._cell.scope import forget_scopes
 from anyrnn._torch import redispatch
+from anyrnn._trace import cache as trace_cache
+from anyrnn._watch.scope import forget_scopes
 
 X = torch.linspace(-2, 2, 24).view(4, 2, 3)
 GAIN = 1.0
@@ -504,7 +504,7 @@ def test_switching_back_and_forth_traces_each_way_once(captures):
 def test_an_index_that_never_settles_goes_to_the_loop(captures):
     settings = types.SimpleNamespace(shift=0)
     cell = Elman(hidden=17, shape=lambda z: z.roll(settings.shift, 1))
-    registry.acquaintance(cell).retraces_left = 3
+    trace_cache.notes_on(cell).retraces_left = 3
 
     def run():
         for settings.shift in range(1, 9):
@@ -535,6 +535,7 @@ def test_a_first_call_without_grad_does_not_spoil_later_ones(mode, captures):
     compare(cell, X)
 
 
+@pytest.mark.filterwarnings("ignore:anyrnn runs the backward")
 def test_functional_call():
     class Model(nn.Module):
         def __init__(self, backend):

@@ -24,7 +24,7 @@ class Served(Dataset):
         self.rnn, self.path = anyrnn.Stateful(anyrnn.freeze(nn.GRUCell(3, 5))), path
         for _ in range(5):
             self.rnn.step(X)
-        assert self.rnn._calls.shortcut is not None
+        assert self.rnn._calls.step_servers
         self.rnn.save(path)
 
     def __len__(self):

@@ -3,6 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
+from anyrnn import _registration
+
 __version__ = "0.1.0"
 __all__ = [
     "NotFusable",
@@ -22,27 +24,27 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from anyrnn import cells, data, nn
-    from anyrnn._errors import NotFusable
-    from anyrnn._export.export import export_onnx
+    from anyrnn._core.errors import NotFusable
     from anyrnn._fold.dense import to_dense
     from anyrnn._fold.fold import fold
-    from anyrnn._frozen import freeze
-    from anyrnn._inspect.check import check
-    from anyrnn._inspect.explain import explain
     from anyrnn._nn.convert import convert
+    from anyrnn._run.frozen import freeze
     from anyrnn._scan import scan
     from anyrnn._state.stateful import Stateful
+    from anyrnn._tools.check import check
+    from anyrnn._tools.explain import explain
+    from anyrnn._tools.onnx.export import export_onnx
 else:
     # Names load on first use, so that `python -m anyrnn --help` does not wait for torch.
     _HOMES = {
-        "NotFusable": "_errors",
-        "check": "_inspect.check",
+        "NotFusable": "_core.errors",
+        "check": "_tools.check",
         "convert": "_nn.convert",
-        "explain": "_inspect.explain",
-        "export_onnx": "_export.export",
+        "explain": "_tools.explain",
+        "export_onnx": "_tools.onnx.export",
         "scan": "_scan",
         "Stateful": "_state.stateful",
-        "freeze": "_frozen",
+        "freeze": "_run.frozen",
         "fold": "_fold.fold",
         "to_dense": "_fold.dense",
     }
@@ -57,3 +59,6 @@ else:
 
     def __dir__():
         return sorted({*globals(), *__all__})
+
+
+_registration.register()

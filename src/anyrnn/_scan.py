@@ -2,15 +2,23 @@
 
 from typing import Any
 
-from anyrnn import _tree
-from anyrnn._arguments import Call, read_call
-from anyrnn._capture.eager import eager
-from anyrnn._cell.call import Stepped
-from anyrnn._dispatch import run
-from anyrnn._subject import Cell
+from anyrnn._cell.step import StepResult
+from anyrnn._core import trees
+from anyrnn._core.no_dynamo import traced_as
+from anyrnn._graph.export import is_recording, record_scan
+from anyrnn._run.arguments import Call, read_backend, read_call_of
+from anyrnn._run.bound_cell import BoundCell, Cell, bind_cell
+from anyrnn._run.execute import run
 
 
-@eager
+def trace_scan(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """What torch.compile traces in place of `scan`."""
+    from anyrnn._graph import dynamo
+
+    return dynamo.trace_scan(*args, **kwargs)
+
+
+@traced_as(trace_scan)
 def scan(
     cell: Cell,
     x: Any,
@@ -66,18 +74,29 @@ def scan(
             "fused" runs generated kernels or raises `NotFusable`. "reference" is the plain loop.
             "triton" insists on the GPU kernels, which take CPU tensors too under Triton's interpreter.
     """
-    options = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach, "memory": memory}
-    call = read_call(
-        cell, x, state, backend=backend, context=context, reverse=reverse, batch_first=batch_first, **options
-    )
+    options = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach, "context": context}
+    return scan_bound(bind_cell(cell), x, state, backend, memory, reverse=reverse, batch_first=batch_first, **options)
+
+
+def scan_bound(
+    bound: BoundCell, x: Any, state: Any, backend: str, memory: Any = None, shares: int = 1, **options: Any
+) -> tuple[Any, Any]:
+    """The call may use one of so many equal `shares` of its memory."""
+    if is_recording():
+        recorded = record_scan(bound, x, state, options | {"backend": backend, "memory": memory, "shares": shares})
+        if recorded is not None:
+            return recorded
+    read_backend(backend)
+    call = read_call_of(bound, x, state, memory, **options)
+    call.memory_shares = shares
     return as_given(call, run(call, backend))
 
 
-def as_given(call: Call, stepped: Stepped) -> tuple[Any, Any]:
+def as_given(call: Call, stepped: StepResult) -> tuple[Any, Any]:
     """The results, nested and laid out like the arguments."""
     outputs: list[Any] = stepped.outputs
     if call.packed:
         outputs = list(map(call.packed.as_given, outputs))
     elif call.layout.batch_first:
         outputs = [leaf.transpose(0, 1) for leaf in outputs]
-    return _tree.unflatten(stepped.structure, outputs), _tree.unflatten(call.form.state, stepped.state)
+    return trees.unflatten(stepped.structure, outputs), trees.unflatten(call.form.state, stepped.state)

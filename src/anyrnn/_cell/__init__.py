@@ -1,1 +1,1 @@
-"""The user's cell as a Python object: how to call it, copy it, watch it and find its state."""
+"""What a cell is: one step of any callable, torch's own cells, and copies of a cell."""

@@ -6,11 +6,16 @@ import functools
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from anyrnn._cell.function import FunctionCell, kind_of, name_of
+from anyrnn._cell.stock import is_stock
+from anyrnn._core.trees import mapped
 
 MAX_ITEMS = 1024
 
@@ -87,3 +92,43 @@ def _is_large_and_plain(container: Any) -> bool:
         return False
     kinds = set(map(type, container.values() if isinstance(container, dict) else container))
     return not any(issubclass(kind, (nn.Module, nn.Parameter)) for kind in kinds)
+
+
+Swap = Callable[[Tensor], Tensor]
+
+
+def swap_for(pairs: Iterable[tuple[Tensor, Tensor]]) -> Swap:
+    """The caller keeps the old tensors alive."""
+    swaps = {id(old): new for old, new in pairs}
+    return lambda tensor: swaps.get(id(tensor), tensor)
+
+
+class Swapping(TorchFunctionMode):
+    def __init__(self, swap: Swap) -> None:
+        super().__init__()
+        self._swap = swap
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = mapped(
+            lambda value: self._swap(value) if isinstance(value, Tensor) else value, (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
+class _Swapped(FunctionCell):
+    def __init__(self, cell: nn.Module, swap: Swap) -> None:
+        super().__init__(cell)
+        self.label, self.kind, self._mode = name_of(cell), kind_of(cell), Swapping(swap)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._mode:
+            return self.function(*args, **kwargs)
+
+
+def swapped(cell: nn.Module, swap: Swap) -> nn.Module:
+    """A cell that reads other tensors in place of some of its own, wherever those live.
+
+    What a replica can hold is replaced there, since `Function.apply` is no call that a mode sees.
+    """
+    replica = replicate(cell, swap)
+    return replica if is_stock(cell) else _Swapped(replica, swap)

@@ -32,15 +32,15 @@ def _checked(node: Node, ok: Tensor, value: Tensor) -> Tensor:
 def _indexed(node: Node, source: Tensor, index: Tensor) -> Tensor:
     entries, width = node.params
     source_rows, index_rows = (arg.kind is Kind.ROW for arg in node.args)
-    rows = len(source) if source_rows else 1
-    index = index.reshape(len(index) if index_rows else 1, node.args[1].size)
+    rows = source.shape[0] if source_rows else 1
+    index = index.reshape(index.shape[0] if index_rows else 1, node.args[1].size)
     if source_rows:
         index = index + torch.arange(0, rows * entries, entries, device=index.device)[:, None]
     if node.op == "take":
         result = source.reshape(-1, width).index_select(0, index.flatten())
     else:
         result = source.new_zeros(rows * entries, width).index_add_(0, index.flatten(), source.reshape(-1, width))
-    return result.reshape((len(index), *node.shape) if node.kind is Kind.ROW else node.shape)
+    return result.reshape((index.shape[0], *node.shape) if node.kind is Kind.ROW else node.shape)
 
 
 def _dot(node: Node) -> Callable[[Tensor, Tensor], Tensor]:

@@ -4,18 +4,17 @@ The gradient of the context is such a sum, and so is part of the gradient of a w
 A sum passes through an op that is linear in what changes from step to step.
 """
 
-from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Node, Step, ancestors
-from anyrnn._compiler.kinds import is_linear
+from anyrnn._compiler.graph import Graph, is_linear
+from anyrnn._compiler.ir import Node, StepGraph, ancestors
 from anyrnn._compiler.ops import Linear, linearity
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.time import constant_over_time, varying
-from anyrnn._compiler.views import Layout
+from anyrnn._compiler.views import Strides
 
 Flags = tuple[Node, ...]
 
 
-def sum_over_steps(graph: Graph, step: Step, sweep: Sweep) -> tuple[dict[int, Node], dict[int, Node]]:
+def sum_over_steps(graph: Graph, step: StepGraph, sweep: Sweep) -> tuple[dict[int, Node], dict[int, Node]]:
     """The gradients of the context and of the weights, by position, in terms of `steps` nodes."""
     nodes = ancestors([*sweep.outputs.values(), *sweep.weight_grads.values()])
     summer = _Summer(graph, constant_over_time(nodes, step.context), varying(nodes, step.context), set(sweep.tape))
@@ -73,7 +72,7 @@ class _Summer:
 
     def inward(self, node: Node, flags: Flags = ()) -> Node:
         if self._selects_steps(node):
-            return self.sum(node.args[1], (*flags, self._graph.view(node.args[0], Layout((), ()))))
+            return self.sum(node.args[1], (*flags, self._graph.view(node.args[0], Strides((), ()))))
         return self._graph.rebuild(node, [self.sum(arg, flags) if self._varies(arg) else arg for arg in node.args])
 
     def sum(self, node: Node, flags: Flags = ()) -> Node:

@@ -3,6 +3,7 @@
 A list of nodes becomes one Python function, a line for each, so that a step costs less than the cell's own code.
 """
 
+import functools
 import math
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 from anyrnn._compiler import compound
 from anyrnn._compiler.ir import Argument, Kind, Node, Number, Rows, Wanted
 from anyrnn._compiler.ops import POINTWISE, REDUCTIONS, RUNNING
+from anyrnn._compiler.views import Strides
 
 Values = dict[Node, Tensor]
 
@@ -22,9 +24,18 @@ PIECE_ROWS = 512
 
 
 class Evaluator:
-    def __init__(self, nodes: Sequence[Node], device: torch.device, needed: Collection[Node] | None = None) -> None:
-        """If only some nodes are `needed` afterwards, the others are freed early, or skipped."""
-        self._run = _Writer(nodes, device, needed).function()
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        device: torch.device,
+        needed: Collection[Node] | None = None,
+        portable: bool = False,
+    ) -> None:
+        """If only some nodes are `needed` afterwards, the others are freed early, or skipped.
+
+        A `portable` one is for an exporter to trace: it uses no strides, holds no tensors, and checks no values.
+        """
+        self._run = (_PortableWriter if portable else _Writer)(nodes, device, needed).function()
 
     def __call__(self, values: Values, rows: int = 0) -> Values:
         """Adds the nodes' values to `values`, which holds their arguments."""
@@ -156,6 +167,30 @@ class _Writer:
             name, sizes = _variable(sibling), _sizes(sibling, sibling.shape)
             self._lines += [f"{name} = {result}", f"if {name}.shape != {sizes}: {name} = {name}.reshape({sizes})"]
         self._lines.append("del results")
+
+
+class _PortableWriter(_Writer):
+    def _expression(self, node: Node) -> str:
+        if node.op == "const":
+            options = f"dtype={node.dtype}, device={self._name(self._device)}"
+            return f"torch.full({_sizes(node, node.shape)}, {self._name(node.params)}, {options})"
+        if node.op == "view":
+            flat = _reshaped(node.args[0], (node.args[0].size,))
+            return f"{self._name(functools.partial(_gathered, node.params))}({flat})"
+        return _variable(node.args[1]) if node.op == "checked" else super()._expression(node)
+
+
+def _gathered(view: Strides, flat: Tensor) -> Tensor:
+    """A view of the last axis."""
+    leading, kept = flat.shape[:-1], [size if stride else 1 for size, stride in zip(view.shape, view.strides)]
+    if view._replace(shape=tuple(kept)).squeezed().is_dense:
+        part = flat.narrow(-1, view.offset, math.prod(kept))
+    else:
+        index = torch.full((), view.offset, device=flat.device)
+        for size, stride in zip(kept, view.strides):
+            index = index[..., None] + torch.arange(size, device=flat.device) * stride
+        part = flat.index_select(-1, index.flatten())
+    return part.reshape((*leading, *kept)).expand((*leading, *view.shape))
 
 
 def _in_pieces(run: Callable[[Values, int], None], results: list[Node], length: int) -> Callable[..., list[Tensor]]:

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from anyrnn._compiler.ir import Check, Kind, Node, TorchCall
-from anyrnn._compiler.kinds import MIXES_ROWS, result_kind
-from anyrnn._compiler.ops import POINTWISE, READ_DENSELY
-from anyrnn._compiler.views import Layout, squeeze
-from anyrnn._errors import NotFusable
+from anyrnn._compiler.ops import POINTWISE, READ_DENSELY, Linear, linearity
+from anyrnn._compiler.views import Strides, squeeze
+from anyrnn._core.errors import NotFusable
 
 MAX_NODES = 5000
 
@@ -24,7 +23,7 @@ class Graph:
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self.source = ""  # given to new nodes
 
-    def _node(
+    def add(
         self,
         op: str,
         args: Sequence[Node],
@@ -46,9 +45,9 @@ class Graph:
             self._nodes[key] = Node(op, tuple(args), params, squeeze(shape), dtype, kind, len(self._nodes), self.source)
         return self._nodes[key]
 
-    def input(self, role: str, position: int, shape: Sequence[int], dtype: torch.dtype) -> Node:
-        kind = Kind.SHARED if role == "weights" else Kind.ROW
-        return self._node("input", (), (role, position), shape, dtype, kind)
+    def input(self, role: str, position: int, shape: Sequence[int], dtype: torch.dtype, shared: bool = False) -> Node:
+        kind = Kind.SHARED if shared or role == "weights" else Kind.ROW
+        return self.add("input", (), (role, position), shape, dtype, kind)
 
     def const(self, value: float, shape: Sequence[int], dtype: torch.dtype, kind: Kind = Kind.SHARED) -> Node:
         if dtype is torch.bool:
@@ -59,7 +58,7 @@ class Graph:
             raise NotFusable(f"uses the constant {value} as {dtype}")
         else:
             value = int(value)
-        return self._node("const", (), value, shape, dtype, Kind.ROW if kind is Kind.ROW else Kind.SHARED)
+        return self.add("const", (), value, shape, dtype, Kind.ROW if kind is Kind.ROW else Kind.SHARED)
 
     def zeros_like(self, node: Node) -> Node:
         return self.const(0, node.shape, node.dtype, node.kind)
@@ -69,7 +68,7 @@ class Graph:
             raise NotFusable(MIXES_ROWS)
         if node.op == "const":
             return self.const(node.params, node.shape, node.dtype, Kind.ROW)
-        return node if node.kind is Kind.ROW else self._node("copy", [node], None, node.shape, node.dtype, Kind.ROW)
+        return node if node.kind is Kind.ROW else self.add("copy", [node], None, node.shape, node.dtype, Kind.ROW)
 
     def dense(self, node: Node) -> Node:
         """The same value, with each row's elements next to each other in memory."""
@@ -82,7 +81,7 @@ class Graph:
             raise NotFusable(MIXES_ROWS)
         if node.equals(0) or node.equals(1):
             return self.const(node.params, node.shape, dtype, node.kind)
-        return self._node("cast", [node], None, node.shape, dtype)
+        return self.add("cast", [node], None, node.shape, dtype)
 
     def pointwise(self, op: str, *args: Node) -> Node:
         assert all(arg.shape == args[0].shape for arg in args), (op, args)
@@ -91,7 +90,7 @@ class Graph:
         if simpler is not None:
             return self.for_each_row(simpler) if kind is Kind.ROW else simpler
         dtype = torch.bool if POINTWISE[op].compares else args[-1].dtype
-        return self._node(op, args, None, args[0].shape, dtype, kind)
+        return self.add(op, args, None, args[0].shape, dtype, kind)
 
     def _simplify(self, op: str, args: Sequence[Node]) -> Node | None:
         identity = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
@@ -102,14 +101,14 @@ class Graph:
         if op == "add" and all(map(_is_flat_cat, args)) and any(part.equals(0) for arg in args for part in arg.args):
             # The gradients of slices arrive padded with zeros; adding them part by part makes one join.
             edges = sorted({edge for arg in args for edge in _edges(arg)})
-            layouts = [Layout.dense([stop - start], start) for start, stop in itertools.pairwise(edges)]
+            layouts = [Strides.dense([stop - start], start) for start, stop in itertools.pairwise(edges)]
             parts = [self.pointwise("add", *(self.view(arg, layout) for arg in args)) for layout in layouts]
             return self.cat(parts, 1, args[0].shape)
         return None
 
-    def view(self, source: Node, layout: Layout) -> Node:
+    def view(self, source: Node, layout: Strides) -> Node:
         layout = layout.squeezed()
-        if layout == Layout.dense(source.shape):
+        if layout == Strides.dense(source.shape):
             return source
         if 0 in layout.shape:
             return self.const(0, layout.shape, source.dtype, source.kind)
@@ -125,22 +124,22 @@ class Graph:
         elif _is_outer_product(source) and not layout.is_dense and math.prod(layout.shape) == source.size:
             # Multiplying in the new order costs nothing, and transposing the product would.
             return self.pointwise("mul", *(self.view(arg, layout) for arg in source.args))
-        return self._node("view", [source], layout, layout.shape, source.dtype)
+        return self.add("view", [source], layout, layout.shape, source.dtype)
 
-    def _view_of_parts(self, joined: Node, layout: Layout) -> Node | None:
+    def _view_of_parts(self, joined: Node, layout: Strides) -> Node | None:
         pieces = []
         for part, start in zip(joined.args, _edges(joined)):
             first, last = max(layout.offset - start, 0), min(layout.end - start, part.size)
             if last - first == layout.end - layout.offset:
                 return self.view(part, layout._replace(offset=first))
             if first < last:
-                pieces.append((part, Layout.dense([last - first], first)))
+                pieces.append((part, Strides.dense([last - first], first)))
         if layout.is_dense and math.prod(layout.shape) < joined.size:
             return self.cat([self.view(*piece) for piece in pieces], 1, layout.shape)
         return None
 
     def reshape(self, source: Node, shape: Sequence[int]) -> Node:
-        return self.view(source, Layout.dense(shape))
+        return self.view(source, Strides.dense(shape))
 
     def cat(self, parts: Sequence[Node], outer: int, shape: Sequence[int]) -> Node:
         if outer == 1:
@@ -152,49 +151,49 @@ class Graph:
             return self.reshape(parts[0], shape)
         if all(part.equals(0) for part in parts):
             return self.const(0, shape, parts[0].dtype, kind)
-        return self._node("cat", parts, outer, shape, parts[0].dtype, kind)
+        return self.add("cat", parts, outer, shape, parts[0].dtype, kind)
 
     def reduce(self, op: str, axis: int, *args: Node) -> Node:
         shape = args[0].shape
-        return self._node(op, args, axis, shape[:axis] + shape[axis + 1 :], args[0].dtype)
+        return self.add(op, args, axis, shape[:axis] + shape[axis + 1 :], args[0].dtype)
 
     def running(self, op: str, axis: int, source: Node) -> Node:
-        return self._node(op, [self.dense(source)], axis, source.shape, source.dtype)
+        return self.add(op, [self.dense(source)], axis, source.shape, source.dtype)
 
     def take(self, source: Node, index: Node, width: int, shape: Sequence[int]) -> Node:
         args = [self.dense(source), self.dense(index)]
-        return self._node("take", args, (source.size // width, width), shape, source.dtype)
+        return self.add("take", args, (source.size // width, width), shape, source.dtype)
 
     def put(self, rows: Node, index: Node, width: int, shape: Sequence[int]) -> Node:
         args = [self.dense(self.for_each_row(rows) if index.kind is Kind.ROW else rows), self.dense(index)]
-        return self._node("put", args, (math.prod(shape) // width, width), shape, rows.dtype)
+        return self.add("put", args, (math.prod(shape) // width, width), shape, rows.dtype)
 
     def checked(self, ok: Node, value: Node, check: Check) -> Node:
-        return self._node("checked", [ok, value], check, value.shape, value.dtype)
+        return self.add("checked", [ok, value], check, value.shape, value.dtype)
 
     def selected(self, flag: Node, value: Node) -> Node:
         """The value where a row's one flag holds, and zero elsewhere."""
-        spread = self.view(flag, Layout(value.shape, (0,) * len(value.shape)))
+        spread = self.view(flag, Strides(value.shape, (0,) * len(value.shape)))
         return self.pointwise("where", spread, value, self.const(0, value.shape, value.dtype))
 
     def steps(self, *factors: Node) -> Node:
-        return self._node("steps", factors, None, factors[0].shape, factors[0].dtype, Kind.ROW)
+        return self.add("steps", factors, None, factors[0].shape, factors[0].dtype, Kind.ROW)
 
     def matmul(self, rows: Node, weight: Node, m: int, k: int, n: int) -> Node:
         if weight.kind is not Kind.SHARED:
             raise NotFusable(MIXES_ROWS)
-        return self._node("matmul", [self.dense(rows), weight], (m, k, n), (m, n), rows.dtype)
+        return self.add("matmul", [self.dense(rows), weight], (m, k, n), (m, n), rows.dtype)
 
     def outer(self, left: Node, right: Node, m: int, k: int, n: int) -> Node:
-        return self._node("outer", [self.dense(left), self.dense(right)], (m, k, n), (k, n), left.dtype)
+        return self.add("outer", [self.dense(left), self.dense(right)], (m, k, n), (k, n), left.dtype)
 
     def total(self, rows: Node) -> Node:
-        return self._node("total", [self.dense(rows)], None, rows.shape, rows.dtype)
+        return self.add("total", [self.dense(rows)], None, rows.shape, rows.dtype)
 
     def torch_call(
         self, call: TorchCall, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype, kind: Kind | None = None
     ) -> Node:
-        return self._node("torch", args, call, shape, dtype, kind)
+        return self.add("torch", args, call, shape, dtype, kind)
 
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
         """The op of `node` on other arguments."""
@@ -203,11 +202,14 @@ class Graph:
             return self.view(args[0], node.params)
         if node.op == "cat":
             return self.cat(args, node.params, node.shape)
+        if node.op == "copy" and node.kind is not args[0].kind:
+            return self.for_each_row(args[0])
         if node.op in POINTWISE and node.op != "cast":
             return self.pointwise(node.op, *args)
         if node.op in READ_DENSELY:
-            args = [self.dense(arg) if arg.kind is Kind.ROW else arg for arg in args]
-        return self._node(node.op, args, node.params, node.shape, node.dtype, node.kind if node.op == "torch" else None)
+            args = [arg if node.op == "matmul" and arg.kind is not Kind.ROW else self.dense(arg) for arg in args]
+        kind = node.kind if node.op in ("torch", "input", "const") else None
+        return self.add(node.op, args, node.params, node.shape, node.dtype, kind)
 
 
 def _is_outer_product(node: Node) -> bool:
@@ -220,3 +222,36 @@ def _is_flat_cat(node: Node) -> bool:
 
 def _edges(joined: Node) -> list[int]:
     return [0, *itertools.accumulate(part.size for part in joined.args)]
+
+
+MIXES_ROWS = "mixes the rows of the batch"
+
+
+def result_kind(op: str, args: Sequence[Node]) -> Kind:
+    kinds = {arg.kind for arg in args}
+    if Kind.SUMMED not in kinds:
+        if op in ("outer", "total"):
+            return Kind.SUMMED
+        return Kind.ROW if Kind.ROW in kinds else Kind.SHARED
+    if Kind.ROW in kinds:
+        raise NotFusable(MIXES_ROWS)
+    # Backends add up all steps before they apply such an op, which is right only if it is linear.
+    if not is_linear(linearity(op), args, [arg.kind is Kind.SUMMED for arg in args]):
+        raise NotFusable(f"{MIXES_ROWS}: it is not linear in a sum over them")
+    return Kind.SUMMED
+
+
+def is_linear(linear: Linear, args: Sequence[Node], chosen: Sequence[bool]) -> bool:
+    """In the chosen arguments together, while the others stay as they are."""
+    summed = [position for position, flag in enumerate(chosen) if flag]
+    homogeneous = [flag or arg.equals(0) for arg, flag in zip(args, chosen)]
+    match linear:
+        case Linear.JOINTLY:
+            return all(homogeneous)
+        case Linear.EACH:
+            return len(summed) == 1
+        case Linear.FIRST:
+            return summed == [0]
+        case Linear.BRANCHES:
+            return 0 not in summed and all(homogeneous[1:])
+    return False

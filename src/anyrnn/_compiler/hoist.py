@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anyrnn._compiler.context import sum_over_steps
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Kind, Node, Step, ancestors
+from anyrnn._compiler.ir import Kind, Node, StepGraph, ancestors
 from anyrnn._compiler.ops import READ_DENSELY
 from anyrnn._compiler.partition import Sweep, partition
 from anyrnn._compiler.time import constant_over_time, following
@@ -47,7 +47,9 @@ class Hoisted:
 
 
 class Hoister:
-    def __init__(self, graph: Graph, step: Step, forward: Sweep, backward: Sweep, runs: Callable[[Node], bool]) -> None:
+    def __init__(
+        self, graph: Graph, step: StepGraph, forward: Sweep, backward: Sweep, runs: Callable[[Node], bool]
+    ) -> None:
         """`runs` says whether the backend has an op. `backward` is for a loss that uses all results."""
         self._graph, self._step, self._runs = graph, step, runs
         self._constant = constant_over_time(ancestors(step.results()), step.context)
@@ -145,10 +147,9 @@ class Hoister:
         read = {*copied, *core.row_sums, *(arg for node in nodes for arg in node.args)}
         used = sorted(read.intersection(core.inputs), key=lambda node: node.index)
         constants = [node for node in used if node in timed.constants and node not in copied]
-        first = len(self._step.inputs) + len(self._step.noise)
         inputs = {
-            node: timed.inputs.get(node, ("inputs", position))
-            for position, node in enumerate(used, first)
+            node: timed.inputs.get(node, ("hoisted", position))
+            for position, node in enumerate(used)
             if node not in constants
         }
         return dataclasses.replace(core, inputs=inputs, constants=constants)

@@ -5,7 +5,7 @@ order, which is all that views, joins and products refer to.
 
 | op                  | args       | params         | meaning                                           |
 |---------------------|------------|----------------|---------------------------------------------------|
-| input               |            | role, position | see `Step`                                        |
+| input               |            | role, position | see `StepGraph`                                   |
 | const               |            | value          | the same number everywhere                        |
 | a name in POINTWISE | same shape |                | element by element                                |
 | view                | source     | `Layout`       | slice, transpose, broadcast or reshape            |
@@ -33,11 +33,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyrnn._errors import dtype_name
+from anyrnn._core.errors import dtype_name
 
 Shape = tuple[int, ...]
 
 HALVES = (torch.float16, torch.bfloat16)
+# The methods of a `Draw`.
+DRAWS = {"dropout", "bernoulli", "bernoulli_", "uniform_", "normal_", "random_", "exponential_"}
+DRAWS |= {"cauchy_", "geometric_", "log_normal_"}
 
 
 class Kind(enum.Enum):
@@ -146,6 +149,7 @@ class Draw(NamedTuple):
     node: Node
     method: str
     args: tuple[Any, ...]
+    dtype: torch.dtype  # that it is drawn in, which decides the numbers
     outer: int = 1  # the product of the sizes that come before the rows in the memory that torch would fill
 
     def fill(self, target: torch.Tensor) -> torch.Tensor:
@@ -156,9 +160,9 @@ class Draw(NamedTuple):
             turned.copy_(self._draw(target.new_empty(turned.shape)))
         return target
 
-    def given(self, weights: Mapping[int, torch.Tensor]) -> "Draw":
+    def given(self, weights: Mapping[tuple[str, int], torch.Tensor]) -> "Draw":
         """With its numbers filled in."""
-        args = [float(weights[arg.position]) if isinstance(arg, Number) else arg for arg in self.args]
+        args = [float(weights["weights", arg.position]) if isinstance(arg, Number) else arg for arg in self.args]
         keeps_all = self.method == "dropout" and args[0] == 0
         keeps_all |= any(isinstance(arg, Number) and arg.is_keep_rate and 1 in args for arg in self.args)
         return self._replace(method="fill_", args=(1,)) if keeps_all else self._replace(args=tuple(args))
@@ -175,7 +179,7 @@ class Draw(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class StepGraph:
     """A traced step. A gradient is None where there is none; without autograd all of them are."""
 
     # Inputs, with these field names as their roles.
@@ -192,11 +196,20 @@ class Step:
     state_grads: list[Node | None]
     # The inputs that stay the same over a row's steps. They come last.
     context: list[Node]
-    # In the order that it is drawn. Its nodes are further weights and inputs, in the positions behind those.
+    # In the order that it is drawn. Its nodes are inputs with the role "noise".
     noise: list[Draw]
 
     def results(self) -> list[Node | None]:
         return [*self.outputs, *self.next_state, *self.weight_grads, *self.input_grads, *self.state_grads]
+
+    def nodes(self) -> list[Node | None]:
+        """All that it names."""
+        given = [*self.weights, *self.inputs, *self.state, *self.output_grads, *self.next_state_grads]
+        return [*given, *(draw.node for draw in self.noise), *self.results()]
+
+    def replaced(self, new: Mapping[Node, Node]) -> "StepGraph":
+        lists = {name: [node and new[node] for node in nodes] for name, nodes in vars(self).items() if name != "noise"}
+        return StepGraph(**lists, noise=[draw._replace(node=new[draw.node]) for draw in self.noise])
 
 
 def ancestors(roots: Iterable[Node | None], given: Container[Node] = ()) -> list[Node]:

@@ -55,6 +55,8 @@ RUNNING = {"cumsum": "add", "cumprod": "mul"}
 # These take whole rows from memory, and so are not fused with their neighbours.
 READ_DENSELY = ("matmul", "outer", "total", "take", "put", *RUNNING)
 
+OPS = frozenset({"input", "const", "view", "cat", "checked", "steps", "torch", *POINTWISE, *REDUCTIONS, *READ_DENSELY})
+
 _LINEAR = {
     **dict.fromkeys(("view", "cat", "sum", "cumsum"), Linear.JOINTLY),
     **dict.fromkeys(("take", "put", "matmul"), Linear.FIRST),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import HALVES, Kind, Node, Step, ancestors
+from anyrnn._compiler.ir import HALVES, Kind, Node, StepGraph, ancestors
 from anyrnn._compiler.ops import POINTWISE, READ_DENSELY
 from anyrnn._compiler.time import constant_over_time, is_wide, spread_out
 
@@ -73,7 +73,7 @@ class Sweep:
         return [node for node in self.after if node not in later or node in views]
 
 
-def choose_tape(step: Step) -> list[Node]:
+def choose_tape(step: StepGraph) -> list[Node]:
     """The forward values that backward reads, less those it can cheaply compute from the others."""
     # With the results that an op gives only for backward, such as the positions of maxima.
     calls = {node.call for node in ancestors(step.outputs + step.next_state + step.state)}
@@ -97,12 +97,12 @@ def choose_tape(step: Step) -> list[Node]:
     return tape
 
 
-def forward_sweep(graph: Graph, step: Step, tape: list[Node]) -> Sweep:
+def forward_sweep(graph: Graph, step: StepGraph, tape: list[Node]) -> Sweep:
     carry = {position: pair for position, pair in enumerate(zip(step.state, step.next_state))}  # noqa: C416
     return _dense_sweep(graph, False, dict(enumerate(step.outputs)), carry, tape, {})
 
 
-def backward_sweep(graph: Graph, step: Step, tape: list[Node]) -> Sweep:
+def backward_sweep(graph: Graph, step: StepGraph, tape: list[Node]) -> Sweep:
     carry = {
         position: (entering, leaving or graph.zeros_like(entering))
         for position, (entering, leaving) in enumerate(zip(step.next_state_grads, step.state_grads))

@@ -1,25 +1,55 @@
-"""A step with its sweeps: what backends are given."""
+"""A traced step as a value: all that is needed to run it, with nothing of the cell that it came from."""
 
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from anyrnn._compiler.graph import Graph
 from anyrnn._compiler.hoist import Hoisted, Hoister
-from anyrnn._compiler.ir import Node, Step
+from anyrnn._compiler.ir import Node, StepGraph
 from anyrnn._compiler.partition import Sweep, backward_sweep, choose_tape, forward_sweep
 from anyrnn._compiler.prune import prune
+from anyrnn._core.specs import RowSpec
+
+
+class Interface(NamedTuple):
+    """A call passes its tensors flat: weights, sequences, context, state, and the initial state if it has one.
+
+    It gets back the outputs and the final state.
+    """
+
+    weights: tuple[int, ...]  # the positions of those that the step reads
+    sequences: tuple[RowSpec, ...]
+    context: tuple[RowSpec, ...]
+    state: tuple[RowSpec, ...]
+    outputs: tuple[RowSpec, ...]
+    differentiable: bool
+    autocast: bool  # it was traced under autocast, whose casts are among its ops
+    frozen: bool  # every call brings the same weights, with the same values
 
 
 class Program:
-    def __init__(self, graph: Graph, step: Step) -> None:
-        self.step = step
+    def __init__(self, graph: Graph, step: StepGraph, interface: Interface) -> None:
+        self.step, self.interface = step, interface
+        self.device = interface.sequences[0].device
+        self.weight_keys = [("weights", position) for position in interface.weights]
+        self.has_gradient = [grad is not None for grad in step.output_grads + step.next_state_grads]  # by result
         self.tape = choose_tape(step)
         self.forward = forward_sweep(graph, step, self.tape)
+        self.executors: dict[str, Any] = {}  # what it has been bound to, by backend
         self._graph = graph
         self._backward: dict[tuple[bool, ...], Sweep] = {}
         self._sweeps: dict[tuple[object, ...], Sweep] = {}
         self._lock = threading.Lock()
+
+    def argument_dtypes(self) -> list[torch.dtype]:
+        """A weight beyond the step's own is a Python number."""
+        interface, own = self.interface, self.step.weights
+        weights = [own[at].dtype if at < len(own) else torch.float64 for at in interface.weights]
+        return weights + [spec.dtype for spec in interface.sequences + interface.context + 2 * interface.state]
 
     def hoister(self, runs: Callable[[Node], bool]) -> Callable[[Sweep], Hoisted]:
         """For a backend that has the ops for which `runs` holds."""

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import torch
 
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Kind, Node, Step, ancestors
+from anyrnn._compiler.ir import Kind, Node, StepGraph, ancestors
 from anyrnn._compiler.time import constant_over_time
 
 Sources = frozenset[Node]  # the upstream gradients that a value depends on
@@ -24,7 +24,7 @@ Sources = frozenset[Node]  # the upstream gradients that a value depends on
 _MOVES = ("view", "cat", "copy", "cast", "neg", "add", "sub", "sum", "cumsum", "matmul", "take", "put")
 
 
-def prune(graph: Graph, step: Step, outputs_used: Sequence[bool], state_used: Sequence[bool]) -> Step:
+def prune(graph: Graph, step: StepGraph, outputs_used: Sequence[bool], state_used: Sequence[bool]) -> StepGraph:
     """In the result, the flag of leaf `i` is carried at position `len(step.state) + i`."""
     upstream = {grad for grad in step.output_grads + step.next_state_grads if grad is not None}
     sources: dict[Node, Sources] = {}

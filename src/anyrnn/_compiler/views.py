@@ -17,7 +17,7 @@ def dense_strides(shape: Sequence[int]) -> Shape:
     return tuple(strides)
 
 
-class Layout(NamedTuple):
+class Strides(NamedTuple):
     """Element `i` of a view is element `offset + sum(i * strides)` in its source's flat order."""
 
     shape: Shape
@@ -25,8 +25,8 @@ class Layout(NamedTuple):
     offset: int = 0
 
     @staticmethod
-    def dense(shape: Sequence[int], offset: int = 0) -> "Layout":
-        return Layout(tuple(shape), dense_strides(shape), offset)
+    def dense(shape: Sequence[int], offset: int = 0) -> "Strides":
+        return Strides(tuple(shape), dense_strides(shape), offset)
 
     @property
     def is_dense(self) -> bool:
@@ -36,11 +36,11 @@ class Layout(NamedTuple):
     def end(self) -> int:
         return self.offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides)) + 1
 
-    def squeezed(self) -> "Layout":
+    def squeezed(self) -> "Strides":
         strides = tuple(stride for size, stride in zip(self.shape, self.strides) if size != 1)
-        return Layout(squeeze(self.shape), strides, self.offset)
+        return Strides(squeeze(self.shape), strides, self.offset)
 
-    def merged(self) -> "Layout":
+    def merged(self) -> "Strides":
         """The same elements in the fewest dimensions."""
         shape: list[int] = []
         strides: list[int] = []
@@ -50,9 +50,9 @@ class Layout(NamedTuple):
             else:
                 shape.append(size)
                 strides.append(stride)
-        return Layout(tuple(shape), tuple(strides), self.offset)
+        return Strides(tuple(shape), tuple(strides), self.offset)
 
-    def through(self, inner: "Layout") -> "Layout | None":
+    def through(self, inner: "Strides") -> "Strides | None":
         """This view of the view `inner`, as one view of the latter's source; None if strides cannot say it."""
         inner = inner.merged()
         steps = dense_strides(inner.shape)
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
             reach = [far + (size - 1) * digit for far, digit in zip(reach, digits(stride))]
         if any(far >= size for far, size in zip(reach, inner.shape)):  # an index would carry into the next
             return None
-        return Layout(self.shape, tuple(map(position, self.strides)), inner.offset + position(self.offset))
+        return Strides(self.shape, tuple(map(position, self.strides)), inner.offset + position(self.offset))
 
     def __repr__(self) -> str:
         return f"strides={list(self.strides)}, offset={self.offset}"

@@ -1,6 +1,5 @@
 """Runs the spooled chunks again, last to first, each with a graph of its own."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,71 +7,75 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._backends.runner import Sums
-from anyrnn._capture.environment import is_transformed, keeps_graph
-from anyrnn._cell.call import gradients
-from anyrnn._cell.repeated import digest, require_repeated
-from anyrnn._cell.twin import Twin
-from anyrnn._dispatch import run_quietly
+from anyrnn._batch.layout import Integers
+from anyrnn._cell.step import gradients
+from anyrnn._codegen.backend import Sums
+from anyrnn._core.modes import is_transformed
 from anyrnn._fold.chunks import Outcome, Record, advance, encoded
 from anyrnn._fold.spool import Spool
-from anyrnn._layout import Integers
+from anyrnn._rerun.repeated import digest, require_repeated
+from anyrnn._rerun.replayer import Replayer
+from anyrnn._run.autograd import dense
+from anyrnn._run.bound_cell import bind_cell
+from anyrnn._run.execute import follow
+from anyrnn._run.route import choose
 from anyrnn._state.columns import Columns, put, take
-from anyrnn._subject import read_subject
+from anyrnn._torch import keeps_graph
 
 
 class Replay:
-    def __init__(self, twin: Twin, spool: Spool, like: Columns, outputs: int, backend: str) -> None:
+    def __init__(self, replayer: Replayer, spool: Spool, like: Columns, outputs: int, backend: str) -> None:
         """`like` is nested and typed as the state is, and `outputs` counts the tensors of an output."""
-        self.twin, self.spool, self._outputs, self._backend = twin, spool, outputs, backend
-        self._like = Columns(like.structure, like.slots)
+        self.replayer, self.spool, self._outputs, self._backend = replayer, spool, outputs, backend
+        self._like = Columns(like.structure, like.specs)
 
     def _again(self, model: Any, record: Record) -> Outcome:
-        subject = read_subject(model.cell)
-        run = functools.partial(run_quietly, backend=self._backend)
-        return advance(model, subject, record, encoded(model, record), self._like, run)
+        bound = bind_cell(model.cell)
+        return advance(
+            model, bound, record, encoded(model, record), self._like, lambda call: follow(choose(call, self._backend))
+        )
 
     def gradients(self, upstream: list[Tensor | None], keys: int) -> list[Tensor | None]:
-        """Of the twin's sources."""
+        """Of the replayer's sources."""
         output_grads, state_grads, loss_grad = self._split(upstream)
         # By slot. They are written to, and None stays None for as long as nothing flows there.
         carried = [grad if grad is None else grad.clone(memory_format=torch.contiguous_format) for grad in state_grads]
         met, sums = np.zeros(keys, dtype=np.bool_), Sums()
-        for (slots, sample, total), record in _pairs(self.spool.backwards(for_good=not keeps_graph())):
+        for (slots, sample, total), record in _pairs(self.spool.backwards()):
             stored = [leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex()) for leaf in record.stored]
             earlier, met[slots] = np.flatnonzero(met[slots]), True
             given = [_last_only(grad, slots, earlier) for grad in output_grads]
             given += [None if grad is None else take([grad], slots)[0] for grad in carried]
-            with self.twin.at(record.moment, grad=True) as model:
+            with self.replayer.at(record.cell_state, grad=True) as model:
                 outcome = self._again(model, record)
                 require_repeated(
                     outcome.sample(), sample, (digest(outcome.last.outputs), total), "the cell, encode or loss"
                 )
                 results = outcome.last.outputs + outcome.last.state + ([] if outcome.loss is None else [outcome.loss])
-                weight_grads, stored_grads = self.twin.gradients(results, [*given, loss_grad], stored)
+                weight_grads, stored_grads = self.replayer.gradients(results, [*given, loss_grad], stored)
             for position, grad in enumerate(weight_grads):
                 sums.add(position, grad)
             known = record.found[record.found >= 0]
-            for position, (grad, slot) in enumerate(zip(stored_grads, self._like.slots)):
+            for position, (grad, spec) in enumerate(zip(stored_grads, self._like.specs)):
                 if (table := carried[position]) is None and grad is not None:
-                    table = carried[position] = slot.zeros(keys)
+                    table = carried[position] = spec.zeros(keys)
                 if table is not None:
-                    put(table, known, slot.zeros(len(known)) if grad is None else grad)
-        return list(map(sums.get, range(len(self.twin.sources))))
+                    put(table, known, spec.zeros(len(known)) if grad is None else grad)
+        return list(map(sums.get, range(len(self.replayer.sources))))
 
     def finish(self) -> None:
         record = next(self.spool.forwards())
-        self.twin.finish(record.moment, lambda model: self._again(model, record))
+        self.replayer.finish(record.cell_state, lambda model: self._again(model, record))
 
     def _split(self, upstream: list[Any]) -> tuple[list[Any], list[Any], Any]:
-        end = self._outputs + len(self._like.slots)
+        end = self._outputs + len(self._like.specs)
         return upstream[: self._outputs], upstream[self._outputs : end], [*upstream[end:], None][0]
 
     def with_graph(self, weights: list[Tensor], like: list[Tensor]) -> list[Tensor]:
         """The results once more, with an ordinary graph of the whole stream."""
         outputs, state, loss = self._split([torch.zeros_like(leaf) for leaf in like])
         for record, (slots, *_) in _pairs(self.spool.forwards()):
-            with self.twin.at(record.moment, grad=True, weights=weights) as model:
+            with self.replayer.at(record.cell_state, grad=True, weights=weights) as model:
                 outcome = self._again(model, record._replace(stored=take(state, record.found[record.found >= 0])))
             index = torch.from_numpy(slots)
             outputs, state = (
@@ -109,11 +112,11 @@ class Folded(torch.autograd.Function):
                 "backward has already gone through this fold, and removed its spool; add up the losses and call "
                 "backward once, or pass retain_graph=True the first time"
             )
-        grads = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in upstream]
+        grads = dense(upstream)
         try:
             if (create_graph := torch.is_grad_enabled()) or is_transformed(grad for grad in grads if grad is not None):
                 with torch.enable_grad():
-                    weights = [weight.view_as(weight) for weight in replay.twin.sources]
+                    weights = [weight.view_as(weight) for weight in replay.replayer.sources]
                     like = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.results]
                     return None, None, *gradients(replay.with_graph(weights, like), grads, weights, create_graph)
             return None, None, *replay.gradients(grads, ctx.results[0][0][0])

@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anyrnn._arguments import Call, Inputs, read_events
-from anyrnn._cell.call import Form, Operands, Stepped
+from anyrnn._batch.layout import Grid, Integers, Layout
+from anyrnn._batch.operands import Operands
 from anyrnn._cell.function import FunctionCell
-from anyrnn._cell.twin import Moment
-from anyrnn._errors import describe
-from anyrnn._layout import Grid, Integers, Layout
+from anyrnn._cell.step import StepResult, StepSpec
+from anyrnn._core.errors import describe
+from anyrnn._core.trees import MAX_DEPTH, unflatten
+from anyrnn._rerun.replayer import CellState
+from anyrnn._run.arguments import Call, Inputs, read_events
+from anyrnn._run.bound_cell import BoundCell
 from anyrnn._state.columns import Columns, replaced
 from anyrnn._state.fit import in_order
-from anyrnn._subject import Subject
-from anyrnn._tree import MAX_DEPTH, unflatten
 
 
 class Model(nn.Module):
@@ -38,11 +39,11 @@ class Record(NamedTuple):
     layout: Layout
     found: Integers  # the slot of each row's key, or -1 for a new one
     stored: list[Tensor]  # the state of the rows that were found
-    moment: Moment | None
+    cell_state: CellState | None
 
 
 class Outcome(NamedTuple):
-    last: Stepped  # each row's last output, and its state
+    last: StepResult  # each row's last output, and its state
     loss: Tensor | None
 
     def sample(self) -> list[Tensor]:
@@ -84,20 +85,20 @@ def encoded(model: Model, record: Record) -> Inputs:
 
 
 def advance(
-    model: Model, subject: Subject, record: Record, inputs: Inputs, like: Columns, run: Callable[[Call], Stepped]
+    model: Model, bound: BoundCell, record: Record, inputs: Inputs, like: Columns, run: Callable[[Call], StepResult]
 ) -> Outcome:
     layout, rows = record.layout, len(record.found)
     known, initial = np.flatnonzero(record.found >= 0), []
-    if subject.has_initial_state and (len(known) < rows or layout.starts is not None):
-        initial = in_order(subject.initial_state(rows), f"initial_state({rows})", rows, like)
+    if bound.has_initial_state and (len(known) < rows or layout.starts is not None):
+        initial = in_order(bound.initial_state(rows), f"initial_state({rows})", rows, like)
     state = record.stored
     if len(known) < rows or not rows:
-        state = [leaf.to(slot.dtype) for leaf, slot in zip(initial, like.slots)] or [
-            slot.zeros(rows) for slot in like.slots
+        state = [leaf.to(spec.dtype) for leaf, spec in zip(initial, like.specs)] or [
+            spec.zeros(rows) for spec in like.specs
         ]
         state = replaced(state, known, record.stored) if len(known) else state
     operands = Operands(inputs.leaves, state, initial if layout.starts is not None else [])
-    call = Call.of(subject, Form(inputs.x, inputs.context, like.structure), operands, layout)
+    call = Call.of(bound, StepSpec(inputs.x, inputs.context, like.structure), operands, layout)
     call.keyed = True
     y, structure, final = run(call)
     y = last = [leaf.flatten(0, 1) for leaf in y]
@@ -107,7 +108,7 @@ def advance(
     elif model.loss is not None:
         last = [leaf.clone() for leaf in y]  # the loss may work in place
     loss = None if model.loss is None or not rows else _as_loss(model.loss(unflatten(structure, y), record.chunk))
-    return Outcome(Stepped(last, structure, final), loss)
+    return Outcome(StepResult(last, structure, final), loss)
 
 
 def _as_loss(value: Any) -> Tensor:

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn import _tree
-from anyrnn._capture.eager import eager
-from anyrnn._errors import describe
+from anyrnn._core import trees
+from anyrnn._core.errors import describe
+from anyrnn._core.no_dynamo import no_dynamo
 from anyrnn._state.keys import read_keys
 
 MAX_BYTES = 16 << 30
 
 
-@eager
+@no_dynamo
 def to_dense(keys: Any, values: Any, shape: Any) -> Any:
     """Puts each key's row of `values` at its coordinates in a volume `[*shape, ...]` of zeros. Gradients pass.
 
@@ -32,8 +32,8 @@ def to_dense(keys: Any, values: Any, shape: Any) -> Any:
         shape: `D` sizes.
     """
     sizes, given = _read_shape(shape), read_keys(keys)
-    leaves, structure = _tree.flatten(values, "values")
-    for name, leaf in zip(_tree.paths(structure, "values"), leaves):
+    leaves, structure = trees.flatten(values, "values")
+    for name, leaf in zip(trees.paths(structure, "values"), leaves):
         if leaf.is_nested or leaf.layout is not torch.strided:
             raise TypeError(f"{name} must be a dense tensor, but is nested or sparse")
         if leaf.shape[:1] != (given.size,):
@@ -64,7 +64,7 @@ def to_dense(keys: Any, values: Any, shape: Any) -> Any:
         volume = leaf.new_zeros(math.prod(sizes), *leaf.shape[1:])
         return volume.index_put_((index.to(leaf.device),), leaf).view(*sizes, *leaf.shape[1:])
 
-    return _tree.unflatten(structure, map(scatter, leaves))
+    return trees.unflatten(structure, map(scatter, leaves))
 
 
 def _read_shape(shape: Any) -> tuple[int, ...]:

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyrnn import _tree
-from anyrnn._arguments import read_backend
-from anyrnn._capture.eager import eager
-from anyrnn._capture.environment import in_forward_mode, in_transform
-from anyrnn._cell.snapshot import Snapshot
 from anyrnn._cell.stock import is_stock
-from anyrnn._cell.twin import Twin
-from anyrnn._dispatch import require_outside_worker
-from anyrnn._errors import describe
+from anyrnn._core import trees
+from anyrnn._core.errors import describe
+from anyrnn._core.no_dynamo import no_dynamo
 from anyrnn._fold.backward import Folded, Replay
 from anyrnn._fold.chunks import Model, require_chunk
 from anyrnn._fold.forward import Forward
 from anyrnn._fold.spool import Spool
 from anyrnn._fold.whole import Whole
+from anyrnn._rerun.replayer import Replayer
+from anyrnn._run.arguments import read_backend
+from anyrnn._run.bound_cell import Cell, bind_cell, read_cell
+from anyrnn._run.execute import require_outside_worker
 from anyrnn._state.index import as_given
-from anyrnn._subject import Cell, read_cell, read_subject
+from anyrnn._torch import in_forward_mode, in_transform
+from anyrnn._watch.snapshot import ObjectSnapshot
 
 
 class Result(NamedTuple):
@@ -32,7 +32,7 @@ class Result(NamedTuple):
     loss: Tensor | None
 
 
-@eager
+@no_dynamo
 def fold(
     cell: Cell,
     events: Iterable[Mapping[str, Any]],
@@ -74,14 +74,16 @@ def _fold(cell: Cell, events: Any, encode: Any, loss: Any, folder: Any, backend:
     _check_arguments(events, encode, loss, folder)
     model, backend = Model(read_cell(cell), encode, loss), read_backend(backend)
     whole = in_transform() or in_forward_mode() or any(weight.is_meta for weight in model.parameters())
-    twin = Twin(model, copy_weights=True) if torch.is_grad_enabled() and not whole and _may_learn(model) else None
-    spool = Spool(folder) if twin else None
+    replayer = (
+        Replayer(model, copy_weights=True) if torch.is_grad_enabled() and not whole and _may_learn(model) else None
+    )
+    spool = Spool(folder) if replayer else None
     try:
-        forward = Whole(model, backend) if whole else Forward(model, backend, twin, spool)
+        forward = Whole(model, backend) if whole else Forward(model, backend, replayer, spool)
         for number, chunk in enumerate(events):
             require_chunk(chunk, number)
-            if twin and isinstance(forward, Forward) and not forward.table.size:
-                twin = _take_first(forward, twin, model, chunk)
+            if replayer and isinstance(forward, Forward) and not forward.table.size:
+                replayer = _take_first(forward, replayer, model, chunk)
             else:
                 forward.take(chunk)
             del chunk  # or two would be held while the next is made
@@ -90,51 +92,51 @@ def _fold(cell: Cell, events: Any, encode: Any, loss: Any, folder: Any, backend:
             raise ValueError(
                 "events must yield at least one chunk, but yielded none; an iterator can be read only once"
             )
-        results, count = forward.results(), len(outputs.slots)
-        if spool and not twin:
+        results, count = forward.results(), len(outputs.specs)
+        if spool and not replayer:
             spool.close()
-        if twin and spool:
-            if (weight := twin.changed_weight()) is not None:
+        if replayer and spool:
+            if (weight := replayer.changed_weight()) is not None:
                 raise RuntimeError(
                     f"a weight, {describe(weight)}, changed while fold was reading the events, so the result has no "
                     "gradient; step the optimizer after backward, and use no layer that writes to its weights"
                 )
-            replay = Replay(twin, spool, state, count, backend)
+            replay = Replay(replayer, spool, state, count, backend)
             if forward.table.size:
                 replay.finish()
-            results = list(Folded.apply(replay, results, *twin.sources))  # type: ignore[no-untyped-call]
+            results = list(Folded.apply(replay, results, *replayer.sources))  # type: ignore[no-untyped-call]
     except BaseException:
         if spool:
             spool.close()
         raise
     return Result(
         as_given(forward.table.keys(forward.table.slots())),
-        _tree.unflatten(outputs.structure, results[:count]),
-        _tree.unflatten(state.structure, results[count:]),
+        trees.unflatten(outputs.structure, results[:count]),
+        trees.unflatten(state.structure, results[count:]),
         None if loss is None else results[-1],
     )
 
 
 def _may_learn(model: Model) -> bool:
     """Only of torch's own cells is it known, before they run, that they read nothing but their parameters."""
-    is_known = model.encode is None and model.loss is None and is_stock(read_subject(model.cell).cell)
+    is_known = model.encode is None and model.loss is None and is_stock(bind_cell(model.cell).cell)
     return not is_known or any(weight.requires_grad for weight in model.parameters())
 
 
-def _take_first(forward: Forward, twin: Twin, model: Model, chunk: Mapping[str, Any]) -> Twin | None:
+def _take_first(forward: Forward, replayer: Replayer, model: Model, chunk: Mapping[str, Any]) -> Replayer | None:
     """It shows what the model reads. None if nothing of that needs a gradient."""
-    with twin.learning():
+    with replayer.learning():
         forward.take(chunk)
-    twin.choose_sources()
-    if forward.table.size and not twin.sources:
+    replayer.choose_sources()
+    if forward.table.size and not replayer.sources:
         forward.stop_spooling()
         return None
-    if twin.sources:
+    if replayer.sources:
         require_outside_worker()
-    if (snapshot := Snapshot(model)).iterator is not None:
+    if (snapshot := ObjectSnapshot(model)).iterator is not None:
         name = snapshot.name_of(snapshot.iterator)
         raise ValueError(f"fold cannot run the model again in backward, because it advances the iterator {name}")
-    return twin
+    return replayer
 
 
 def _check_arguments(events: Any, encode: Any, loss: Any, folder: Any) -> None:

@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyrnn._cell.repeated import digest
-from anyrnn._cell.samples import Slot
-from anyrnn._cell.twin import Twin
-from anyrnn._dispatch import run
-from anyrnn._flags import read_event_flags
+from anyrnn._batch.flags import read_event_flags
+from anyrnn._core.specs import RowSpec
 from anyrnn._fold.chunks import Model, Record, advance, encoded
 from anyrnn._fold.spool import Spool
+from anyrnn._rerun.repeated import digest
+from anyrnn._rerun.replayer import Replayer
+from anyrnn._run.bound_cell import bind_cell
+from anyrnn._run.execute import run
 from anyrnn._state.columns import Columns, describe_rows
 from anyrnn._state.fit import fitted_columns, require_storable, require_zero_start
 from anyrnn._state.keys import into_rows, read_keys
 from anyrnn._state.table import Table
-from anyrnn._subject import read_subject
 
 
 class Forward:
     """Slots are given out in order and never freed, so the first `table.end` rows are the result."""
 
-    def __init__(self, model: Model, backend: str, twin: Twin | None, spool: Spool | None) -> None:
-        self._model, self._backend, self._twin, self._spool = model, backend, twin, spool
+    def __init__(self, model: Model, backend: str, replayer: Replayer | None, spool: Spool | None) -> None:
+        self._model, self._backend, self._replayer, self._spool = model, backend, replayer, spool
         self.table = Table()
         self.outputs: Columns | None = None
         self.loss: Tensor | None = None
@@ -37,7 +37,7 @@ class Forward:
         return self.table.state
 
     def stop_spooling(self) -> None:
-        self._twin = self._spool = None
+        self._replayer = self._spool = None
 
     @torch.no_grad()
     def take(self, chunk: Mapping[str, Any]) -> None:
@@ -46,13 +46,13 @@ class Forward:
         keys, layout = into_rows(keys, read_event_flags(chunk.get("starts"), "starts", keys.size))
         found = table.find(keys)
         stored = [] if table.state is None else table.state.take(found[found >= 0])
-        moment = self._twin.moment(model) if self._twin else None
+        cell_state = self._replayer.cell_state(model) if self._replayer else None
         record = Record(
             {"x": chunk["x"]} if model.loss is None else chunk,
             layout,
             found,
             stored,
-            moment,
+            cell_state,
         )
         if self._spool and keys.size:
             try:
@@ -60,18 +60,18 @@ class Forward:
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise TypeError(f"a chunk must go to disk for backward, but cannot be pickled: {error}") from error
 
-        subject, inputs = read_subject(model.cell), encoded(model, record)
-        columns = fitted_columns(subject, table, inputs, keys.size)
+        bound, inputs = bind_cell(model.cell), encoded(model, record)
+        columns = fitted_columns(bound, table, inputs, keys.size)
         assert columns is not None
-        require_zero_start(subject, table, inputs, found)
-        outcome = advance(model, subject, record, inputs, columns, functools.partial(run, backend=self._backend))
+        require_zero_start(bound, table, inputs, found)
+        outcome = advance(model, bound, record, inputs, columns, functools.partial(run, backend=self._backend))
         require_storable(outcome.last.state, columns)
         slots, changes = table.write(keys, found, columns, outcome.last.state)
         table.commit(changes)
-        table.fitted, form = True, (outcome.last.structure, tuple(map(Slot.of, outcome.last.outputs)))
+        table.fitted, form = True, (outcome.last.structure, tuple(map(RowSpec.of, outcome.last.outputs)))
         self.outputs = self.outputs or Columns(*form)
-        if not self.outputs.renest(form[0]) or self.outputs.slots != form[1]:
-            earlier = describe_rows(self.outputs.structure, self.outputs.slots)
+        if not self.outputs.renest(form[0]) or self.outputs.specs != form[1]:
+            earlier = describe_rows(self.outputs.structure, self.outputs.specs)
             raise ValueError(f"the cell's output must stay {earlier} in all chunks, but is now {describe_rows(*form)}")
         self.outputs.reserve(len(table.used_at))
         self.outputs.put(slots, outcome.last.outputs)

@@ -14,8 +14,6 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from anyrnn._fold.pager import Pager
-
 _PREFIX = "anyrnn-spool-"
 
 
@@ -29,8 +27,7 @@ class Spool:
             _remove_abandoned(self._folder)
             handle, path = tempfile.mkstemp(prefix=_PREFIX, dir=self._folder)
         self._file: BinaryIO = open(handle, "r+b", buffering=0)  # noqa: SIM115
-        self._pager = Pager(handle)
-        self._remove = weakref.finalize(self, _remove, self._file, self._pager, path, os.getpid())
+        self._remove = weakref.finalize(self, _remove, self._file, path, os.getpid())
         self._end, self._lock = 0, threading.Lock()
         _try_lock(handle)
 
@@ -55,12 +52,10 @@ class Spool:
         size = sum(part.nbytes for part in parts)
         sizes = memoryview(size.to_bytes(8, "little") + parts[0].nbytes.to_bytes(8, "little"))
         with self._explained():
-            self._pager.require_intact()
             for part in (sizes, *parts, sizes):
                 while part.nbytes:
                     part = part[self._file.write(part) :]
         self._end += size + 32
-        self._pager.wrote(self._end)
 
     def forwards(self) -> Iterator[Any]:
         start = 0
@@ -68,11 +63,9 @@ class Spool:
             record, start = self._record_at(start)
             yield record
 
-    def backwards(self, for_good: bool) -> Iterator[Any]:
-        """With `for_good`, what has been read may be removed."""
+    def backwards(self) -> Iterator[Any]:
         start = self._end
         while start:
-            self._pager.read_back_to(start, for_good)
             with self._lock:
                 self._file.seek(start - 16)
                 start -= int.from_bytes(self._read(8), "little") + 32
@@ -83,8 +76,6 @@ class Spool:
             self._file.seek(start)
             size, head = (int.from_bytes(self._read(8), "little") for _ in range(2))
             record = _Reader(io.BytesIO(self._read(head)), self._file).load()
-        with self._explained():
-            self._pager.require_intact()
         return record, start + size + 32
 
     def _read(self, size: int) -> bytearray:
@@ -130,9 +121,8 @@ def _fill(file: Any, target: memoryview) -> None:
         target = target[count:]
 
 
-def _remove(file: BinaryIO, pager: Pager, path: str, owner: int) -> None:
+def _remove(file: BinaryIO, path: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked worker's copy
-        pager.stop()
         with contextlib.suppress(OSError), file:
             file.truncate(0)  # a forked worker may hold it open
         with contextlib.suppress(OSError):

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyrnn import _tree
-from anyrnn._cell.samples import Slot
-from anyrnn._dispatch import run
-from anyrnn._flags import read_event_flags
+from anyrnn._batch.flags import read_event_flags
+from anyrnn._core import trees
+from anyrnn._core.specs import RowSpec
 from anyrnn._fold.chunks import Model, Record, advance, encoded
+from anyrnn._run.bound_cell import bind_cell
+from anyrnn._run.execute import run
 from anyrnn._state.columns import Columns, take
 from anyrnn._state.fit import fitted_columns, in_order, require_storable, require_zero_start
 from anyrnn._state.keys import into_rows, read_keys
 from anyrnn._state.table import Table
-from anyrnn._subject import read_subject
 
 
 class Whole:
@@ -35,19 +35,19 @@ class Whole:
         keys = read_keys(chunk["keys"])
         keys, layout = into_rows(keys, read_event_flags(chunk.get("starts"), "starts", keys.size))
         found = table.find(keys)
-        stored = take(self._rows[len(self.outputs.slots) :], found[found >= 0]) if self.outputs else []
+        stored = take(self._rows[len(self.outputs.specs) :], found[found >= 0]) if self.outputs else []
         record = Record(chunk, layout, found, stored, None)
-        subject, inputs = read_subject(model.cell), encoded(model, record)
-        self.state = self.state or fitted_columns(subject, table, inputs, keys.size)
+        bound, inputs = bind_cell(model.cell), encoded(model, record)
+        self.state = self.state or fitted_columns(bound, table, inputs, keys.size)
         assert self.state is not None
-        require_zero_start(subject, table, inputs, found)
-        last, loss = advance(model, subject, record, inputs, self.state, functools.partial(run, backend=self._backend))
+        require_zero_start(bound, table, inputs, found)
+        last, loss = advance(model, bound, record, inputs, self.state, functools.partial(run, backend=self._backend))
         require_storable(last.state, self.state)
-        self.outputs = self.outputs or Columns(last.structure, list(map(Slot.of, last.outputs)))
-        outputs = in_order(_tree.unflatten(last.structure, last.outputs), "the cell's output", keys.size, self.outputs)
-        slots, changes = table.write(keys, found, Columns(_tree.NOTHING, []), [])
+        self.outputs = self.outputs or Columns(last.structure, list(map(RowSpec.of, last.outputs)))
+        outputs = in_order(trees.unflatten(last.structure, last.outputs), "the cell's output", keys.size, self.outputs)
+        slots, changes = table.write(keys, found, Columns(trees.NOTHING, []), [])
         table.commit(changes)
-        kinds, index = self.outputs.slots + self.state.slots, torch.from_numpy(slots)
+        kinds, index = self.outputs.specs + self.state.specs, torch.from_numpy(slots)
         self._rows = [
             torch.cat([rows, kind.zeros(table.end - len(rows))]).index_copy(
                 0, index.to(kind.device), new.to(kind.dtype)

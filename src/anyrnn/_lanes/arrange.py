@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyrnn._layout import Integers
+from anyrnn._batch.layout import Integers
 
 
 class Lane(NamedTuple):

@@ -12,17 +12,16 @@ import torch
 from torch import Tensor, distributed
 from torch.utils.data import Dataset, get_worker_info
 
-from anyrnn import _tree
-from anyrnn._arguments import read_switch
-from anyrnn._cell.call import sketch
-from anyrnn._cell.samples import Slot
-from anyrnn._flags import to_array
+from anyrnn._batch.flags import to_array
+from anyrnn._batch.layout import Integers
+from anyrnn._core import trees
+from anyrnn._core.errors import sketch
+from anyrnn._core.specs import RowSpec
 from anyrnn._lanes.arrange import Lane, arrange
 from anyrnn._lanes.epoch import Epoch
 from anyrnn._lanes.order import check_fetch, check_sampler
-from anyrnn._lanes.reading import length_of, read_steps
-from anyrnn._lanes.sending import for_worker
-from anyrnn._layout import Integers
+from anyrnn._lanes.sequences import for_worker, length_of, read_steps
+from anyrnn._run.arguments import read_switch
 
 MAX_LANES, MAX_CHUNK_STEPS = 1 << 20, 1 << 30
 
@@ -89,7 +88,7 @@ class Lanes(Dataset[Chunk]):
         self._epoch = Epoch(shared=self._shuffle)
         self._place = (0, 1)  # the rank, and how many there are
         self._arranged: tuple[Any, list[Lane], int] = (None, [], 0)
-        self._form: tuple[_tree.Structure, list[Slot], str] | None = None
+        self._form: tuple[trees.Structure, list[RowSpec], str] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order under `shuffle`, in persistent workers too. The number of chunks stays the same."""
@@ -122,11 +121,11 @@ class Lanes(Dataset[Chunk]):
         if self._form is None:  # this rank's lanes have ended
             self._read(int(self._lengths.argmax()), 0, 1)
         assert self._form is not None
-        x = [slot.zeros(self._steps, self._rows) for slot in self._form[1]]
+        x = [spec.zeros(self._steps, self._rows) for spec in self._form[1]]
         for place, leaves in pieces:
             for target, leaf in zip(x, leaves):
                 target[place] = leaf
-        return Chunk(_tree.unflatten(self._form[0], x), torch.from_numpy(mask.copy()), torch.from_numpy(starts.copy()))
+        return Chunk(trees.unflatten(self._form[0], x), torch.from_numpy(mask.copy()), torch.from_numpy(starts.copy()))
 
     def __getitems__(self, indices: Any) -> NoReturn:
         raise TypeError(
@@ -137,15 +136,15 @@ class Lanes(Dataset[Chunk]):
     def _read(self, sequence: int, first: int, end: int) -> list[Tensor]:
         name = f"sequences[{sequence}]"
         steps = read_steps(self._sequences[sequence], slice(first, end), name)
-        leaves, structure = _tree.flatten(steps, name)
+        leaves, structure = trees.flatten(steps, name)
         if not leaves or any(leaf.shape[:1] != (end - first,) for leaf in leaves):
             raise ValueError(
                 f"{name} should have {self._lengths[sequence]} steps, but [{first}:{end}] of it is {sketch(steps)}; "
                 "check lengths"
             )
-        self._form = self._form or (structure, list(map(Slot.of, leaves)), f"steps of {name} are {sketch(steps)}")
-        ordered = _tree.flatten_like(self._form[0], steps)
-        if ordered is None or list(map(Slot.of, ordered)) != self._form[1]:
+        self._form = self._form or (structure, list(map(RowSpec.of, leaves)), f"steps of {name} are {sketch(steps)}")
+        ordered = trees.flatten_like(self._form[0], steps)
+        if ordered is None or list(map(RowSpec.of, ordered)) != self._form[1]:
             raise ValueError(
                 f"all sequences must have the same parts, features and dtypes, but {self._form[2]} "
                 f"and those of {name} are {sketch(steps)}"

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anyrnn._errors import describe
-from anyrnn._flags import lies_on, read_event_flags, read_flags, to_array
-from anyrnn._packed import data_of, is_unpadded, read_index, read_packed_flags
+from anyrnn._batch.flags import lies_on, read_event_flags, read_flags, to_array
+from anyrnn._batch.packed import data_of, is_unpadded, read_index, read_packed_flags
+from anyrnn._core.errors import describe
 
 
 class Batch(NamedTuple):

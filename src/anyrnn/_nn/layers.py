@@ -4,28 +4,30 @@ A call that torch's layer would take goes to that layer's own `forward`, unless 
 faster. Bad arguments take the same way, and so get torch's errors. Only a packed call is checked here first.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.compiler import is_compiling
-from torch.jit import is_tracing  # type: ignore[attr-defined]
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import get_worker_info
 
-from anyrnn._capture.eager import eager
-from anyrnn._capture.environment import find_obstacle, in_forward_mode, in_transform
-from anyrnn._capture.transforms import in_vmap
-from anyrnn._cell.layers import STOCK_FORWARDS, has_hooks
-from anyrnn._errors import NotFusable
-from anyrnn._flags import read_grid
-from anyrnn._nn import costs
+from anyrnn._batch.flags import read_grid
+from anyrnn._batch.packed import is_unpadded
+from anyrnn._cell.stock import STOCK_FORWARDS, advance, has_hooks, state_sizes, weights_of
+from anyrnn._compiler.ir import HALVES
+from anyrnn._core.devices import CPU
+from anyrnn._core.errors import NotFusable
+from anyrnn._core.modes import PLAIN, autocast_dtype, find_obstacle, transforms
+from anyrnn._core.no_dynamo import break_graph, no_dynamo
+from anyrnn._graph.export import is_recording
 from anyrnn._nn.batch import read_batch, read_state
-from anyrnn._nn.directions import scan_directions
-from anyrnn._nn.packing import prefers_packing, run_packed
-from anyrnn._nn.pieces import run_pieces
-
-_DENSE = (Tensor, nn.Parameter)
+from anyrnn._nn.packing import prefers_packing, run_packed, run_pieces
+from anyrnn._nn.stack import run_stack, scan_directions
+from anyrnn._run import route
+from anyrnn._scan import scan
+from anyrnn._torch import in_forward_mode, in_transform, is_tracing
 
 
 class _Layer(nn.RNNBase):
@@ -36,22 +38,10 @@ class _Layer(nn.RNNBase):
         # The TorchScript ONNX exporter passes the defaults of all arguments by position.
         if nones and any(value is not None for value in nones):
             raise TypeError("forward takes only input and hx by position; pass lengths=, mask= and starts= by keyword")
-        result: tuple[Any, Any] | None = None
-        plain = lengths is None and mask is None and starts is None
-        if plain and (isinstance(input, PackedSequence) or (type(input) in _DENSE and not input.is_nested)):
-            if isinstance(input, PackedSequence):
-                _check_packed(self, input, hx)
-            # In this order a short call pays least, and no tracer sees a branch on the sizes.
-            untraced = not (is_compiling() or is_tracing())
-            if untraced and (in_transform() or in_forward_mode()) and _defeats_torchs_op(self, input):
-                result = _beyond_torch(self, input, hx, None, None, None)
-            elif untraced and costs.kernels_win(self, input):
-                result = _on_kernels(self, input, hx)
-        elif isinstance(input, fx.Proxy):
-            result = _as_one_node(self, input, hx, lengths=lengths, mask=mask, starts=starts)
-        elif not plain or (isinstance(input, Tensor) and input.is_nested):
-            result = _beyond_torch(self, input, hx, lengths, mask, starts)
-        return super().forward(input, hx) if result is None else result
+        result: tuple[Any, Any] = (_outside_dynamo if is_dynamo_compiling() else _forward)(
+            self, input, hx, lengths, mask, starts
+        )
+        return result
 
     def __prepare_scriptable__(self) -> nn.Module:
         """torch.jit.script compiles torch's layer in its place, with the same attributes."""
@@ -64,6 +54,88 @@ class _Layer(nn.RNNBase):
 
 
 STOCK_FORWARDS.add(_Layer.forward)
+
+
+def _forward(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> Any:
+    result = None
+    plain = lengths is None and mask is None and starts is None
+    if is_recording() and _is_for_op(layer, input, lengths, mask, starts):
+        result = _as_ops(layer, input, hx, lengths, mask, starts)
+    elif plain and (isinstance(input, PackedSequence) or (type(input) in PLAIN and not input.is_nested)):
+        if isinstance(input, PackedSequence):
+            _check_packed(layer, input, hx)
+        # In this order a short call pays least, and no tracer sees a branch on the sizes.
+        untraced = not (is_compiling() or is_tracing())
+        if untraced and (in_transform() or in_forward_mode()) and _defeats_torchs_op(layer, input):
+            result = _beyond_torch(layer, input, hx, None, None, None)
+        elif untraced and route.kernels_win(layer, input):
+            result = _on_kernels(layer, input, hx)
+    elif isinstance(input, fx.Proxy):
+        result = _as_one_node(layer, input, hx, lengths=lengths, mask=mask, starts=starts)
+    elif not plain or (isinstance(input, Tensor) and input.is_nested):
+        result = _beyond_torch(layer, input, hx, lengths, mask, starts)
+    return super(_Layer, layer).forward(input, hx) if result is None else result
+
+
+def _trace(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> Any:
+    """What torch.compile traces."""
+    from anyrnn._graph.dynamo import prefer_break
+
+    if torch.compiler.is_exporting() and not _is_for_op(layer, input, lengths, mask, starts):
+        return super(_Layer, layer).forward(input, hx)
+    if is_unpadded(input):
+        break_graph("anyrnn cannot compile a layer on packed or jagged input; pad it and pass lengths=")
+    if not input.is_cpu:
+        prefer_break()  # to choose between cuDNN and the kernels for each call
+    return _as_ops(layer, input, hx, lengths, mask, starts)
+
+
+_outside_dynamo = no_dynamo(_forward, _trace)
+
+
+def _is_for_op(layer: _Layer, input: Any, lengths: Any, mask: Any, starts: Any) -> bool:
+    """Under an exporter or a tracer, torch's own op is kept wherever it serves, since that loads without anyrnn."""
+    if not isinstance(input, Tensor) or input.is_nested or input.dim() not in (2, 3):
+        return False
+    if mask is not None or starts is not None or (lengths is not None and not torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
+        return True
+    steps = input.shape[1 if layer.batch_first and input.dim() == 3 else 0]
+    return torch.compiler.is_exporting() and not _is_constant(steps)
+
+
+def _as_ops(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> Any:
+    """One `scan` for each depth and direction, in Python that any tracer can follow."""
+    batch, directions = read_batch(layer, input, hx), 2 if layer.bidirectional else 1
+    lengths, mask, starts = (
+        of if of is None or isinstance(of, Tensor) else torch.as_tensor(of) for of in (lengths, mask, starts)
+    )
+    if batch.unbatched:
+        lengths = None if lengths is None else lengths.reshape(1)
+        mask, starts = (None if flags is None else flags[:, None] for flags in (mask, starts))
+    elif layer.batch_first:
+        mask, starts = (None if flags is None else flags.transpose(0, 1) for flags in (mask, starts))
+
+    def scan_at(position: int, x: Tensor, second: bool) -> tuple[Any, Any]:
+        weights = weights_of(layer, position // directions, second)
+        if batch.state is None:
+            state = tuple([batch.x.new_zeros(x.shape[1], size) for size in state_sizes(layer)])
+        else:
+            state = tuple([leaf[position] for leaf in batch.state])
+        step = functools.partial(_advance, layer.mode, weights)
+        return scan(step, x, state, lengths=lengths, mask=mask, starts=starts, reverse=second)
+
+    y, finals = run_stack(scan_at, batch.x, layer.num_layers, directions, layer.dropout if layer.training else 0.0)
+    return batch.as_given(y, tuple([torch.stack(leaves) for leaves in zip(*finals)]))
+
+
+def _is_constant(size: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # which imports SymPy
+
+    return has_static_value(size)
+
+
+def _advance(mode: str, weights: list[Any], x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return advance(mode, x, state, *weights)
 
 
 class LSTM(_Layer, nn.LSTM):
@@ -126,15 +198,17 @@ def _weights(layer: nn.RNNBase) -> list[Any]:
 def _defeats_torchs_op(layer: nn.RNNBase, input: Any) -> bool:
     """None has a rule for vmap, oneDNN's LSTM has no forward derivative, and cuDNN takes no transform at all."""
     on_gpu = not (input.data if isinstance(input, PackedSequence) else input).is_cpu
-    return in_vmap() or on_gpu or (layer.mode == "LSTM" and in_forward_mode())
+    return "Vmap" in transforms() or on_gpu or (layer.mode == "LSTM" and in_forward_mode())
 
 
 def _suits_kernels(tensors: list[Any]) -> bool:
-    plain = all(isinstance(tensor, Tensor) and tensor.dtype is torch.float32 and tensor.is_cpu for tensor in tensors)
+    plain = all(
+        isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, *HALVES) and tensor.is_cpu for tensor in tensors
+    )
     return plain and find_obstacle(tensors, tensors[0].device) is None
 
 
-@eager
+@no_dynamo
 def _on_kernels(layer: nn.RNNBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
     """None if the call is one for torch."""
     data = input.data if isinstance(input, PackedSequence) else input
@@ -148,9 +222,13 @@ def _on_kernels(layer: nn.RNNBase, input: Any, hx: Any) -> tuple[Any, Any] | Non
     if not _suits_kernels([*weights, *(batch.state or ())]):
         return None
     try:
-        return batch.as_given(*scan_directions(layer, weights, batch.x, batch.state, "fused"))
+        y, state = scan_directions(layer, weights, batch.x, batch.state, "fused")
     except NotFusable:
         return None
+    # Under autocast, oneDNN's LSTM gives all its results in half precision.
+    if layer.mode == "LSTM" and not layer.proj_size and data is input and (dtype := autocast_dtype(CPU)):
+        y, state = y.to(dtype), tuple([leaf.to(dtype) for leaf in state])
+    return batch.as_given(y, state)
 
 
 def _as_one_node(layer: nn.RNNBase, input: Any, hx: Any, **flags: Any) -> Any:
@@ -161,7 +239,7 @@ def _as_one_node(layer: nn.RNNBase, input: Any, hx: Any, **flags: Any) -> Any:
     return input.tracer.create_proxy("call_module", input.tracer.path_of_module(layer), (input, hx), given)
 
 
-@eager
+@no_dynamo
 def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> tuple[Any, Any]:
     only_lengths, forward = mask is None and starts is None, super(_Layer, layer).forward
     packs = prefers_packing(layer, input, only_lengths)

@@ -2,18 +2,17 @@
 
 import inspect
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
-from anyrnn._arguments import read_call, read_switch
-from anyrnn._capture.eager import eager
 from anyrnn._cell.function import FunctionCell
-from anyrnn._dispatch import run
+from anyrnn._core.no_dynamo import traced_as
 from anyrnn._nn.stack import run_stack
-from anyrnn._scan import as_given
-from anyrnn._subject import Sealed, read_cell
+from anyrnn._run.arguments import read_switch
+from anyrnn._run.bound_cell import FrozenBase, bind_cell, read_cell
+from anyrnn._scan import scan_bound, trace_scan
 from anyrnn.cells import DropConnect, Zoneout
 
 
@@ -69,7 +68,6 @@ class Recurrent(nn.Module):
             return list(self.cells)
         return [cell for pair in zip(self.cells, self.reverse_cells, strict=True) for cell in pair]
 
-    @eager
     def forward(
         self,
         x: Any,
@@ -85,6 +83,10 @@ class Recurrent(nn.Module):
         backend: str = "auto",
     ) -> tuple[Any, tuple[Any, ...]]:
         """`context` goes to the cells that take it, `reverse` turns all of them, and they share `memory` equally."""
+        flags = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach}
+        return _forward(self, x, state, context, reverse, memory=memory, backend=backend, **flags)
+
+    def _run(self, scan: Callable[..., Any], x: Any, state: Any, context: Any, reverse: bool, **options: Any) -> Any:
         cells = self._in_order()
         states = [None] * len(cells) if state is None else state
         if not isinstance(states, (tuple, list)) or len(states) != len(cells):
@@ -94,12 +96,11 @@ class Recurrent(nn.Module):
         if context is not None and all(given is None for given in contexts):
             raise TypeError("context is given, but no cell takes it; give one a forward(x, state, context)")
         reverse = read_switch(reverse, "reverse")
-        shared: dict[str, Any] = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach}
-        shared.update(batch_first=self.batch_first, memory=memory)
+        options.update(batch_first=self.batch_first, shares=len(cells))
 
-        def scan_at(position: int, x: Any, second: bool) -> tuple[Any, Any]:
+        def scan_at(position: int, x: Any, second: bool) -> Any:
             own = {"context": contexts[position], "reverse": reverse != second}
-            return _scan(cells[position], x, states[position], backend, len(cells), own | shared)
+            return scan(cells[position], x, states[position], **own, **options)
 
         directions = len(cells) // len(self.cells)
         y, finals = run_stack(scan_at, x, len(self.cells), directions, self.dropout if self.training else 0.0)
@@ -109,10 +110,17 @@ class Recurrent(nn.Module):
         return f"dropout={self.dropout}, batch_first={self.batch_first}"
 
 
-def _scan(cell: nn.Module, x: Any, state: Any, backend: str, shares: int, options: dict[str, Any]) -> tuple[Any, Any]:
-    call = read_call(cell, x, state, backend=backend, **options)
-    call.memory_shares = shares
-    return as_given(call, run(call, backend))
+def _trace(layer: Recurrent, *args: Any, **options: Any) -> Any:
+    return layer._run(trace_scan, *args, **options)
+
+
+@traced_as(_trace)
+def _forward(layer: Recurrent, *args: Any, **options: Any) -> tuple[Any, tuple[Any, ...]]:
+    def scan(cell: nn.Module, x: Any, state: Any, **options: Any) -> Any:
+        return scan_bound(bind_cell(cell), x, state, **options)
+
+    results: tuple[Any, tuple[Any, ...]] = layer._run(scan, *args, **options)
+    return results
 
 
 def _read_cells(cells: Any, name: str) -> nn.ModuleList:
@@ -129,7 +137,7 @@ def _read_cells(cells: Any, name: str) -> nn.ModuleList:
 
 def _inner(cell: nn.Module) -> nn.Module:
     cell = read_cell(cell)
-    return _inner(cell._inner) if isinstance(cell, Sealed) else cell
+    return _inner(cell._inner) if isinstance(cell, FrozenBase) else cell
 
 
 def _takes_context(cell: nn.Module) -> bool:

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from anyrnn._errors import describe
-from anyrnn._packed import data_of, is_unpadded, map_members, members, with_data
+from anyrnn._batch.packed import data_of, is_unpadded, map_members, members, with_data
+from anyrnn._cell.stock import Direction
+from anyrnn._core.errors import describe
+from anyrnn._run.bound_cell import BoundCell
+from anyrnn._scan import scan_bound
 
 # Takes a position, counted as in torch's `h_n`, the input, and whether it is the second direction.
 ScanAt = Callable[[int, Any, bool], tuple[Any, Any]]
@@ -58,3 +61,21 @@ def _ordered_like(model: Any, tree: Any) -> Any:
     if isinstance(model, (tuple, list)) and not is_unpadded(model):
         return list(map(_ordered_like, model, tree))
     return tree
+
+
+def scan_directions(
+    layer: nn.RNNBase, weights: list[Any], x: Any, hx: tuple[Tensor, ...] | None, backend: str, **flags: Any
+) -> tuple[Any, tuple[Tensor, ...]]:
+    """`x` and the flags are time first. The states are tuples of tensors `[depths * directions, B, size]`."""
+    directions = 2 if layer.bidirectional else 1
+    count = len(weights) // (layer.num_layers * directions)
+    states = None if hx is None else list(zip(*[leaf.unbind() for leaf in hx]))
+
+    dtype = data_of(x).dtype if data_of(x).is_cpu else None  # under autocast, it need not be the weights'
+
+    def scan_at(position: int, x: Any, second: bool) -> tuple[Any, Any]:
+        cell = Direction(layer.mode, weights[position * count : (position + 1) * count], layer.bias, dtype)
+        return scan_bound(BoundCell(layer, cell), x, states and states[position], backend, reverse=second, **flags)
+
+    y, finals = run_stack(scan_at, x, layer.num_layers, directions, layer.dropout if layer.training else 0.0)
+    return y, tuple([torch.stack(leaves) for leaves in zip(*finals)])

@@ -1,32 +1,32 @@
 """One call on a table: recall the keys' state with whatever gradient it is due, run the cell, store the result."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn import _tree
-from anyrnn._arguments import Call, Inputs
-from anyrnn._capture.transforms import has_derivative, value_of
-from anyrnn._cell.call import Form, Operands, Stepped
-from anyrnn._cell.probe import check_fit
+from anyrnn._batch.layout import Flags, Integers, Ragged
+from anyrnn._batch.operands import Operands
 from anyrnn._cell.reach import trained_by
-from anyrnn._cell.sandbox import is_trial
-from anyrnn._cell.snapshot import Irreversible
+from anyrnn._cell.step import StepResult, StepSpec
 from anyrnn._cell.stock import is_stock
-from anyrnn._dispatch import callers_level, choose, run, run_route
-from anyrnn._layout import Flags, Integers, Ragged
+from anyrnn._core import trees
+from anyrnn._core.log import warn
+from anyrnn._core.modes import has_derivative, is_trial, value_of
+from anyrnn._run.arguments import Call, Inputs
+from anyrnn._run.bound_cell import BoundCell
+from anyrnn._run.execute import run, run_route
+from anyrnn._run.route import Route, choose
 from anyrnn._state.columns import Columns, replaced, take
 from anyrnn._state.connection import Connection
 from anyrnn._state.fit import fitted_columns, in_order, require_storable, require_zero_start
 from anyrnn._state.history import History
 from anyrnn._state.keys import Keys
-from anyrnn._state.repeatable import require_repeatable
-from anyrnn._state.reveal import at_places, states_at, without_revealed
+from anyrnn._state.replaying import at_places, require_repeatable, states_at, without_revealed
 from anyrnn._state.table import Table
-from anyrnn._subject import Subject
+from anyrnn._watch.probe import check_fit
+from anyrnn._watch.snapshot import Irreversible
 
 
 @dataclass
@@ -39,10 +39,11 @@ class Policy:
 
 
 class Advance:
-    def __init__(self, subject: Subject, table: Table, connection: Connection | None, policy: Policy) -> None:
-        self._subject, self._table, self._policy = subject, table, policy
+    def __init__(self, bound: BoundCell, table: Table, connection: Connection | None, policy: Policy) -> None:
+        self._bound, self._table, self._policy = bound, table, policy
         self._grad = torch.is_grad_enabled()
         self._connection = connection if self._grad else None
+        self.route: Route | None = None  # that its call has taken
         self._set_replays(table.history is not None)
 
     def _set_replays(self, learns: bool) -> None:
@@ -52,30 +53,30 @@ class Advance:
         self._memory = self._policy.memory, 2 if self._replays else 1
 
     def _learns(self, inputs: Inputs, columns: Columns) -> bool:
-        cell, layout = self._subject.cell, inputs.layout
+        cell, layout = self._bound.cell, inputs.layout
         if any(map(has_derivative, cell.parameters())) or (
-            self._subject.has_initial_state and trained_by(cell.initial_state)
+            self._bound.has_initial_state and trained_by(cell.initial_state)
         ):
             return True
         if is_stock(cell):
             return False
-        operands = Operands(inputs.leaves, [slot.zeros(layout.rows) for slot in columns.slots], [])
-        weights = check_fit(cell, Form(inputs.x, inputs.context, columns.structure), operands, layout)[1]
+        operands = Operands(inputs.leaves, [spec.zeros(layout.rows) for spec in columns.specs], [])
+        weights = check_fit(cell, StepSpec(inputs.x, inputs.context, columns.structure), operands, layout)[1]
         return any(map(has_derivative, weights))
 
-    def call(self, inputs: Inputs, keys: Keys, slots: Integers, update: bool, keyless: bool) -> Stepped:
+    def call(self, inputs: Inputs, keys: Keys, slots: Integers, update: bool, keyless: bool) -> StepResult:
         """`keys` are distinct, one for each row of the layout, and `slots` is what the table finds for them."""
-        subject, table, layout = self._subject, self._table, inputs.layout
+        bound, table, layout = self._bound, self._table, inputs.layout
         if update and is_trial():
             raise Irreversible("it stores state in a Stateful of its own")
-        columns = fitted_columns(subject, table, inputs, layout.rows)
+        columns = fitted_columns(bound, table, inputs, layout.rows)
         assert columns is not None
-        if (device := inputs.leaves[0].device) != columns.slots[0].device:
-            raise ValueError(f"x is on {device}, but the state is on {columns.slots[0].device}; move one with .to()")
-        require_zero_start(subject, table, inputs, slots)
+        if (device := inputs.leaves[0].device) != columns.specs[0].device:
+            raise ValueError(f"x is on {device}, but the state is on {columns.specs[0].device}; move one with .to()")
+        require_zero_start(bound, table, inputs, slots)
         if self._grad and self._policy.history != 0:
             self._set_replays(self._learns(inputs, columns))
-        form = Form(inputs.x, inputs.context, columns.structure, reveals_state=self._reveals)
+        form = StepSpec(inputs.x, inputs.context, columns.structure, reveals_state=self._reveals)
         restarts = layout.has_starts
         initial = self._initial(columns, slots, restarts or self._reaches_initial(slots))
         continues = moves = layout.counts() > 0
@@ -85,15 +86,16 @@ class Advance:
         if self._replays:
             history = table.with_history()
             kept = history.plan(slots, by_row, self._policy.history) if update else None
-            with history.admitting(_tree.pair(inputs.x, inputs.context), inputs.leaves):
+            with history.admitting(trees.pair(inputs.x, inputs.context), inputs.leaves):
                 state = self._recall(columns, slots, initial, continues)
         else:
             state = self._recall(columns, slots, initial, continues)
         # A learned initial state stays in the graph even when unused, or DDP would wait for its gradient.
         initial = initial if restarts or any(leaf.requires_grad for leaf in initial) else []
-        call = Call.of(subject, form, Operands(inputs.leaves, state, initial, inputs.constants), layout, *self._memory)
-        call.keyed, call.skips_initial = not keyless, not initial and subject.has_initial_state
-        route = choose(call, self._policy.backend)
+        call = Call.of(bound, form, Operands(inputs.leaves, state, initial, inputs.constants), layout, *self._memory)
+        call.keyed, call.skips_initial = not keyless, not initial and bound.has_initial_state
+        call.may_be_served = not self._grad
+        route = self.route = choose(call, self._policy.backend)
         stepped = run_route(route, self._policy.backend)
         is_pure = route.capture is not None and not route.capture.program.step.noise
         if (
@@ -114,8 +116,8 @@ class Advance:
             places = layout.last_steps(kept.new)
             steps = at_places(inputs.leaves, places)
             states = at_places(began_from, places) if self._reveals else states_at(call, self._policy.backend, places)
-            history.admit(_tree.pair(form.x, form.context), inputs.leaves)
-            changes.append(history.record(slots, kept, _tree.pair(form.x, form.context), steps, columns, states))
+            history.admit(trees.pair(form.x, form.context), inputs.leaves)
+            changes.append(history.record(slots, kept, trees.pair(form.x, form.context), steps, columns, states))
 
         def finish() -> None:
             table.fitted, table.rows = True, layout.rows if keyless else table.rows
@@ -142,9 +144,9 @@ class Advance:
 
     def _initial(self, columns: Columns, slots: Integers, wanted: bool) -> list[Tensor]:
         """Empty where it is zeros, or of no use."""
-        if not self._subject.has_initial_state or not (wanted or (slots < 0).any()):
+        if not self._bound.has_initial_state or not (wanted or (slots < 0).any()):
             return []
-        return in_order(self._subject.initial_state(len(slots)), f"initial_state({len(slots)})", len(slots), columns)
+        return in_order(self._bound.initial_state(len(slots)), f"initial_state({len(slots)})", len(slots), columns)
 
     def _recall(self, columns: Columns, slots: Integers, initial: list[Tensor], wanted: Flags) -> list[Tensor]:
         """Only the `wanted` rows get their past: a gradient of zero for the others could still meet a NaN there."""
@@ -152,8 +154,8 @@ class Advance:
         if known.all():
             state = columns.take(slots)
         else:
-            state = [leaf.to(slot.dtype) for leaf, slot in zip(initial, columns.slots)]
-            state = state or [slot.zeros(len(slots)) for slot in columns.slots]
+            state = [leaf.to(spec.dtype) for leaf, spec in zip(initial, columns.specs)]
+            state = state or [spec.zeros(len(slots)) for spec in columns.specs]
             if len(rows := np.flatnonzero(known)):
                 state = replaced(state, rows, columns.take(slots[rows]))
         if self._connection:
@@ -184,18 +186,17 @@ class Advance:
             first = _with_gradient_of(take(initial, rows[learned]), first, np.flatnonzero(learned))
         x, context = history.log.inputs.structure.children
         operands = Operands([leaf.unsqueeze(1) for leaf in inputs], first, [])
-        form = Form(x, context, columns.structure, reveals_state=self._reveals)
-        call = Call.of(self._subject, form, operands, Ragged(counts, np.arange(len(inputs[0]))), *self._memory)
+        form = StepSpec(x, context, columns.structure, reveals_state=self._reveals)
+        call = Call.of(self._bound, form, operands, Ragged(counts, np.arange(len(inputs[0]))), *self._memory)
         call.keyed = True
         return _with_gradient_of(run(call, self._policy.backend).state, state, rows)
 
     def _warn_of_encoder(self, inputs: Inputs) -> None:
         if not self._policy.warned and any(leaf.requires_grad for leaf in inputs.leaves):
             self._policy.warned = True
-            warnings.warn(
+            warn(
                 "anyrnn's history trains the cell only: earlier steps are replayed from copies of x, so whatever "
-                "computed x or context gets the gradient of this call's steps alone. Move the encoder into the cell.",
-                stacklevel=callers_level(),
+                "computed x or context gets the gradient of this call's steps alone. Move the encoder into the cell."
             )
 
 

@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anyrnn import _tree
-from anyrnn._capture.environment import in_transform
-from anyrnn._capture.transforms import lasting, value_of
-from anyrnn._cell.call import sketch
-from anyrnn._cell.samples import Slot
-from anyrnn._layout import Integers
+from anyrnn._batch.layout import Integers
+from anyrnn._core import trees
+from anyrnn._core.errors import sketch
+from anyrnn._core.modes import outside_transforms, value_of
+from anyrnn._core.specs import RowSpec
+from anyrnn._torch import in_transform
 
 HUGE_PAGE = 2 << 20
 
@@ -37,17 +37,17 @@ def room_for(rows: int) -> int:
 class _Column:
     """A large one is mapped memory, which Linux lengthens without a copy, and which costs nothing until used."""
 
-    def __init__(self, slot: Slot) -> None:
-        self.slot = slot
-        self._tensor: Tensor | None = slot.zeros(0)
-        self._row_bytes = math.prod(slot.features) * slot.dtype.itemsize
+    def __init__(self, spec: RowSpec) -> None:
+        self.spec = spec
+        self._tensor: Tensor | None = spec.zeros(0)
+        self._row_bytes = math.prod(spec.features) * spec.dtype.itemsize
         self._pages: mmap.mmap | None = None
 
     @property
     def tensor(self) -> Tensor:
         if self._tensor is None:
             assert self._pages is not None
-            with lasting():
+            with outside_transforms():
                 self._tensor = self._view(self._pages)
         return self._tensor
 
@@ -62,31 +62,31 @@ class _Column:
             if rows <= len(self.tensor):
                 return
         pages = None
-        if sys.platform == "linux" and self.slot.device.type == "cpu" and nbytes > HUGE_PAGE:
+        if sys.platform == "linux" and self.spec.device.type == "cpu" and nbytes > HUGE_PAGE:
             pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError, AttributeError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
-        larger = self.slot.zeros(rows) if pages is None else self._view(pages)
+        larger = self.spec.zeros(rows) if pages is None else self._view(pages)
         larger[:held] = self.tensor
         self._tensor, self._pages = larger, pages
 
     def _view(self, pages: mmap.mmap) -> Tensor:
         rows = len(pages) // self._row_bytes
         memory = torch.from_numpy(np.frombuffer(pages, np.uint8, rows * self._row_bytes))
-        return memory.view(self.slot.dtype).view(rows, *self.slot.features)
+        return memory.view(self.spec.dtype).view(rows, *self.spec.features)
 
 
 class Columns:
-    def __init__(self, structure: _tree.Structure, slots: Sequence[Slot]) -> None:
-        self.structure, self.slots = structure, tuple(slots)
-        with lasting():
+    def __init__(self, structure: trees.Structure, slots: Sequence[RowSpec]) -> None:
+        self.structure, self.specs = structure, tuple(slots)
+        with outside_transforms():
             self._columns = [_Column(slot) for slot in slots]
 
     @staticmethod
-    def holding(structure: _tree.Structure, leaves: Sequence[Tensor]) -> "Columns":
-        columns = Columns(structure, list(map(Slot.of, leaves)))
+    def holding(structure: trees.Structure, leaves: Sequence[Tensor]) -> "Columns":
+        columns = Columns(structure, list(map(RowSpec.of, leaves)))
         columns.reserve(len(leaves[0]))
-        with lasting():
+        with outside_transforms():
             for tensor, leaf in zip(columns.tensors, leaves):
                 tensor[: len(leaf)] = storable(leaf).detach()
         return columns
@@ -98,7 +98,7 @@ class Columns:
 
     def reserve(self, rows: int) -> None:
         if any(len(column.tensor) < rows for column in self._columns):
-            with lasting():
+            with outside_transforms():
                 for column in self._columns:
                     column.reserve(rows)
 
@@ -109,29 +109,29 @@ class Columns:
         for tensor, leaf in zip(self.tensors, leaves):
             put(tensor, rows, leaf)
 
-    def renest(self, structure: _tree.Structure) -> bool:
+    def renest(self, structure: trees.Structure) -> bool:
         """Takes on another tuple type or order of dict keys. False if the nesting is really different."""
         if structure != self.structure:
-            if (order := _tree.leaf_order(self.structure, structure)) is None:
+            if (order := trees.leaf_order(self.structure, structure)) is None:
                 return False
             self._columns, self.structure = [self._columns[position] for position in order], structure
-            self.slots = tuple(column.slot for column in self._columns)
+            self.specs = tuple(column.spec for column in self._columns)
         return True
 
-    def cast(self, slots: Sequence[Slot], rows: int) -> "Columns":
-        if tuple(slots) == self.slots:
+    def cast(self, slots: Sequence[RowSpec], rows: int) -> "Columns":
+        if tuple(slots) == self.specs:
             return self
-        leaves = [tensor[:rows].to(slot.device, slot.dtype) for tensor, slot in zip(self.tensors, slots)]
+        leaves = [tensor[:rows].to(spec.device, spec.dtype) for tensor, spec in zip(self.tensors, slots)]
         return Columns.holding(self.structure, leaves)
 
     def converted(self, convert: Callable[[Tensor], Tensor], rows: int) -> "Columns":
         """Of the first so many rows."""
-        if all(Slot.of(convert(slot.zeros(0))) == slot for slot in self.slots):
+        if all(RowSpec.of(convert(spec.zeros(0))) == spec for spec in self.specs):
             return self
         return Columns.holding(self.structure, [convert(tensor[:rows]) for tensor in self.tensors])
 
 
-def is_convertible(old: Slot, new: Slot) -> bool:
+def is_convertible(old: RowSpec, new: RowSpec) -> bool:
     floats = old.dtype.is_floating_point and new.dtype.is_floating_point
     return old.features == new.features and (old.dtype is new.dtype or floats)
 
@@ -152,7 +152,7 @@ def storable(leaf: Tensor) -> Tensor:
 
 def put(table: Tensor, rows: Integers, part: Tensor) -> None:
     """Outside autograd. NumPy moves whole rows, where torch would move each element."""
-    with lasting() if in_transform() else contextlib.nullcontext():
+    with outside_transforms() if in_transform() else contextlib.nullcontext():
         _put(table, rows, storable(part).detach().to(table.dtype))
 
 
@@ -171,6 +171,6 @@ def replaced(leaves: Sequence[Tensor], rows: Integers, parts: Sequence[Tensor]) 
     return [leaf.index_copy(0, index.to(leaf.device), part.to(leaf.dtype)) for leaf, part in zip(leaves, parts)]
 
 
-def describe_rows(structure: _tree.Structure, slots: Sequence[Slot]) -> str:
+def describe_rows(structure: trees.Structure, slots: Sequence[RowSpec]) -> str:
     """Such as `(float32[N, 8], float32[N, 8])`."""
-    return sketch(_tree.unflatten(structure, [slot.zeros(0) for slot in slots])).replace("[0", "[N")
+    return sketch(trees.unflatten(structure, [spec.zeros(0) for spec in slots])).replace("[0", "[N")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._layout import Flags, Integers
+from anyrnn._batch.layout import Flags, Integers
 from anyrnn._state.columns import replaced, take
 
 _ROW_BITS = 32

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from anyrnn._errors import dtype_name
+from anyrnn._core.errors import dtype_name
 from anyrnn._state.snapshot import Snapshot, Unreadable, require_known_format
 
 MAX_HEADER_BYTES = 4 << 20

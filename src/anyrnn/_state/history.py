@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn import _tree
-from anyrnn._capture.transforms import lasting
-from anyrnn._cell.samples import Slot
-from anyrnn._layout import Flags, Integers, Restarts, ranges
+from anyrnn._batch.layout import Flags, Integers, Restarts, ranges
+from anyrnn._core import trees
+from anyrnn._core.modes import outside_transforms
+from anyrnn._core.specs import RowSpec
 from anyrnn._state.columns import Columns, describe_rows, grown, is_convertible
 from anyrnn._state.index import Change
 
@@ -85,16 +85,16 @@ class History:
         offsets = self.log.offsets[slots]
         return self.log.inputs.take(ranges(offsets, self.counts[slots])), self.log.state.take(offsets)
 
-    def admit(self, structure: _tree.Structure, inputs: Sequence[Tensor]) -> None:
+    def admit(self, structure: trees.Structure, inputs: Sequence[Tensor]) -> None:
         """Raises if steps with these inputs cannot follow those in the log."""
-        slots = tuple([Slot.of(leaf, 2) for leaf in inputs])
-        if self.log is None or (self.log.inputs.renest(structure) and self.log.inputs.slots == slots):
+        slots = tuple([RowSpec.of(leaf, 2) for leaf in inputs])
+        if self.log is None or (self.log.inputs.renest(structure) and self.log.inputs.specs == slots):
             return
-        if self.log.inputs.structure == structure and all(map(is_convertible, self.log.inputs.slots, slots)):
+        if self.log.inputs.structure == structure and all(map(is_convertible, self.log.inputs.specs, slots)):
             self.log = self.log._replace(inputs=self.log.inputs.cast(slots, self.log.capacity))
             return
         if self.counts.any():
-            earlier = describe_rows(self.log.inputs.structure, self.log.inputs.slots)
+            earlier = describe_rows(self.log.inputs.structure, self.log.inputs.specs)
             raise ValueError(
                 f"with history, (x, context) must stay {earlier} for each step, but is now "
                 f"{describe_rows(structure, slots)}; pad or convert it, or call detach() first"
@@ -102,7 +102,7 @@ class History:
         self.log = None
 
     @contextlib.contextmanager
-    def admitting(self, structure: _tree.Structure, inputs: Sequence[Tensor]) -> Iterator[None]:
+    def admitting(self, structure: trees.Structure, inputs: Sequence[Tensor]) -> Iterator[None]:
         """For a replay alone. To admit may round the log, which a call that stores nothing must leave as it was."""
         log = self.log
         try:
@@ -130,7 +130,7 @@ class History:
         self,
         slots: Integers,
         kept: Kept,
-        structure: _tree.Structure,
+        structure: trees.Structure,
         inputs: Sequence[Tensor],
         like: Columns,
         states: Sequence[Tensor],
@@ -138,7 +138,7 @@ class History:
         """`inputs` and `states` are the new steps to keep, key by key. `like` is the table's state."""
         counts = kept.old + kept.new
         if self.log is None:
-            columns = Columns(structure, list(map(Slot.of, inputs))), Columns(like.structure, like.slots)
+            columns = Columns(structure, list(map(RowSpec.of, inputs))), Columns(like.structure, like.specs)
             self.log, self._end = Log(*columns, np.zeros_like(self.counts), 0), 0
         if self._end + (added := int(counts.sum())) > self.log.capacity:
             self._move_to_new_log(added)
@@ -167,7 +167,7 @@ class History:
 
         return change
 
-    @lasting()
+    @outside_transforms()
     def _move_to_new_log(self, added: int) -> None:
         assert self.log is not None
         live = np.flatnonzero(self.counts)
@@ -177,7 +177,7 @@ class History:
         capacity = max(end + end // 2 + 2 * added, len(self.counts) // 16, MIN_LOG_STEPS)
         moved = []
         for old in (self.log.inputs, self.log.state):
-            moved.append(columns := Columns(old.structure, old.slots))
+            moved.append(columns := Columns(old.structure, old.specs))
             columns.reserve(capacity)
             for source, target in zip(old.tensors, columns.tensors):
                 places = torch.from_numpy(ranges(self.log.offsets[live], counts)).to(source.device)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._backends.cpu.keymap import KeyMap
-from anyrnn._layout import Integers
+from anyrnn._batch.layout import Integers
+from anyrnn._codegen.cpu.keymap import KeyMap
 from anyrnn._state.columns import grown
 from anyrnn._state.keys import INTEGERS, STRINGS, Keys
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anyrnn._backends.cpu.keymap import KeyMap
-from anyrnn._flags import to_array
-from anyrnn._layout import Flags, Grid, Integers, Layout, Ragged
+from anyrnn._batch.flags import to_array
+from anyrnn._batch.layout import Flags, Grid, Integers, Layout, Ragged
+from anyrnn._codegen.cpu.keymap import KeyMap
 
 _EXPECTED = "keys must be integers [N], integer coordinates [N, D] or strings [N]"
 _MISSING = ("NoneType", "NAType", "NaTType", "MaskedConstant")

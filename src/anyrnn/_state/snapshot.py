@@ -1,6 +1,7 @@
 """A table as plain data and back. docs/state-format.md is the specification; every version must stay readable."""
 
 import itertools
+from collections import namedtuple
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anyrnn import _tree
-from anyrnn._cell.samples import Slot
-from anyrnn._errors import describe, dtype_name
-from anyrnn._layout import Integers, ranges
+from anyrnn._batch.layout import Integers, ranges
+from anyrnn._core import trees
+from anyrnn._core.errors import describe, dtype_name
+from anyrnn._core.specs import RowSpec
+from anyrnn._core.trees import LEAF, MAX_DEPTH, NOTHING, Structure
 from anyrnn._state.columns import Columns, take
 from anyrnn._state.history import History
 from anyrnn._state.index import index_for
 from anyrnn._state.keys import STRINGS, Keys, read_keys
-from anyrnn._state.nesting import from_plain, to_plain
 from anyrnn._state.table import Table
 
 FORMAT, VERSION = "anyrnn.Stateful", 1
@@ -113,7 +114,7 @@ def _read(snapshot: Mapping[str, Any], depth: int | None) -> Table:
     rows = snapshot["rows"]
     if rows is not None and (type(rows) is not int or rows < 0 or snapshot["keys"] != "integers"):
         raise ValueError(f"its number of rows is {rows!r}")
-    table.state, table.rows = Columns(structure, list(map(Slot.of, state))), rows
+    table.state, table.rows = Columns(structure, list(map(RowSpec.of, state))), rows
     if snapshot["keys"] is not None:
         table.index = index_for(keys)
     if keys.size:
@@ -145,7 +146,7 @@ def _read_history(snapshot: Mapping[str, Any], like: Columns, keys: int, depth: 
     counts = _counts(tensors, "history.counts", keys, len(tensors["history.state.0"]))
     inputs = _leaves(tensors, "history.inputs", structure, int(counts.sum()))
     states = _leaves(tensors, "history.state", like.structure, int(counts.sum()))
-    if tuple(map(Slot.of, states)) != like.slots or len(structure.children) != 2:
+    if tuple(map(RowSpec.of, states)) != like.specs or len(structure.children) != 2:
         raise ValueError("its history does not fit its state")
     kept = counts if depth is None else np.minimum(counts, min(depth, 1 << 62))
     from_initial = _array(tensors, "history.from_initial", torch.bool, (keys,)) & (kept == counts)
@@ -168,9 +169,47 @@ def _array(tensors: Mapping[str, Tensor], name: str, dtype: torch.dtype, shape: 
     return tensor.numpy(force=True)
 
 
-def _leaves(tensors: Mapping[str, Tensor], name: str, structure: _tree.Structure, rows: int) -> list[Tensor]:
-    leaves = [tensors[f"{name}.{position}"] for position in range(max(len(_tree.paths(structure, name)), 1))]
+def _leaves(tensors: Mapping[str, Tensor], name: str, structure: trees.Structure, rows: int) -> list[Tensor]:
+    leaves = [tensors[f"{name}.{position}"] for position in range(max(len(trees.paths(structure, name)), 1))]
     for leaf in leaves:
-        if leaf.shape[:1] != (rows,) or leaf.layout is not torch.strided or structure == _tree.NOTHING:
+        if leaf.shape[:1] != (rows,) or leaf.layout is not torch.strided or structure == trees.NOTHING:
             raise ValueError(f"its {name} should have {rows} rows, but holds {describe(leaf)}")
     return leaves
+
+
+def to_plain(structure: Structure) -> Any:
+    if structure in (LEAF, NOTHING):
+        return "tensor" if structure == LEAF else None
+    items = [to_plain(child) for child in structure.children]
+    if issubclass(structure.kind, dict):
+        for key in structure.keys:
+            if not isinstance(key, (str, int)):
+                raise TypeError(
+                    f"a dict of tensors can be saved if its keys are strings or integers, but one is {key!r}"
+                )
+        return {
+            "items": items,
+            "keys": [str.__str__(key) if isinstance(key, str) else int(key) for key in structure.keys],
+        }
+    if hasattr(structure.kind, "_fields"):
+        return {"items": items, "fields": list(structure.kind._fields)}
+    return {"items": items}
+
+
+def from_plain(plain: Any, depth: int = 0) -> Structure:
+    """Raises ValueError, TypeError or KeyError if it is malformed."""
+    if isinstance(plain, Structure):
+        return plain
+    if plain is None or plain == "tensor":
+        return NOTHING if plain is None else LEAF
+    if depth > MAX_DEPTH:
+        raise ValueError(f"its tensors nest more than {MAX_DEPTH} deep")
+    children = tuple([from_plain(item, depth + 1) for item in plain["items"]])
+    names = plain.get("keys", plain.get("fields", range(len(children))))
+    if not len(children) == len(names) == len(set(names)):
+        raise ValueError("its tensors and their names do not match")
+    if not all(isinstance(name, (str, int)) for name in names):
+        raise ValueError("the names of its tensors are not strings or integers")
+    if "keys" in plain:
+        return Structure(dict, tuple(names), children)
+    return Structure(namedtuple("State", names, rename=True) if "fields" in plain else tuple, (), children)

@@ -11,27 +11,25 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from anyrnn import _tree
-from anyrnn._arguments import read_backend, read_rows, read_switch
-from anyrnn._capture.eager import eager
-from anyrnn._cell.samples import Slot
-from anyrnn._layout import Integers
-from anyrnn._memory.budget import read_memory
+from anyrnn._batch.layout import Integers
+from anyrnn._core import trees
+from anyrnn._core.no_dynamo import no_dynamo
+from anyrnn._core.specs import RowSpec
+from anyrnn._run.arguments import read_backend, read_memory, read_rows, read_switch
+from anyrnn._run.bound_cell import Cell, bind_cell, read_cell
 from anyrnn._state.advance import Advance, Policy
 from anyrnn._state.calls import Calls
 from anyrnn._state.columns import Columns
 from anyrnn._state.file import read_file, write_file
-from anyrnn._state.fit import fitted_columns, in_order
-from anyrnn._state.identity import adapt, identity
+from anyrnn._state.fit import adapt, fitted_columns, identity, in_order
 from anyrnn._state.index import as_given
 from anyrnn._state.keys import read_keys, row_numbers
 from anyrnn._state.snapshot import Snapshot, Unreadable, from_snapshot, to_snapshot
 from anyrnn._state.store import Store
 from anyrnn._state.table import Table
-from anyrnn._subject import Cell, read_cell, read_subject
 
 
 class Stateful(nn.Module):
@@ -83,7 +81,6 @@ class Stateful(nn.Module):
         )
         self._calls = Calls(Store(Table()), policy)
 
-    @eager
     def forward(
         self,
         x: Any,
@@ -95,38 +92,59 @@ class Stateful(nn.Module):
         context: Any = None,
     ) -> Any:
         """Takes a chunk `[T, B, ...]` of B distinct keys, by default `0..B-1`. The rest is as for `scan`."""
+        if not is_dynamo_compiling() and (servers := self._calls.chunk_servers):
+            y = servers.take(
+                self._modules.get("cell") or self.cell,
+                x,
+                keys,
+                starts,
+                context,
+                True,
+                lengths,
+                mask,
+            )
+            if y is not None:
+                return y
         return self._calls.chunk(self.cell, x, keys, lengths=lengths, mask=mask, starts=starts, context=context)
 
     def step(self, x: Any, *, keys: Any = None, starts: Any = None, context: Any = None, update: bool = True) -> Any:
         """Takes events `[N, ...]`; a repeated key takes its own in order. With `update=False`, nothing is stored."""
-        shortcut = None if torch.compiler.is_compiling() else self._calls.shortcut
-        if shortcut is not None and starts is None and context is None and update is True:
-            y = shortcut.take(self._modules["cell"], x, keys)
+        if not is_dynamo_compiling() and (servers := self._calls.step_servers):
+            y = servers.take(
+                self._modules.get("cell") or self.cell,
+                x,
+                keys,
+                starts,
+                context,
+                update,
+                None,
+                None,
+            )
             if y is not None:
                 return y
         return self._calls.step(self.cell, x, keys, starts, context, update)
 
-    @eager
+    @no_dynamo
     def state(self, keys: Any = None) -> Any:
         """Copies, row first, in the order of `keys()` by default. An unknown key has the initial state."""
         with self._calls.store.lock:
             table, connection = self._calls.store.current()
             slots = table.slots() if keys is None else table.find(read_keys(keys))
-            subject = read_subject(self.cell)
-            if (columns := fitted_columns(subject, table, None, len(slots))) is None:
+            bound = bind_cell(self.cell)
+            if (columns := fitted_columns(bound, table, None, len(slots))) is None:
                 raise ValueError(
-                    f"the state of {type(subject.owner).__name__} has no known shape before the first call; "
+                    f"the state of {type(bound.owner).__name__} has no known shape before the first call; "
                     "make a call first, or give the cell a method initial_state(n)"
                 )
-            advance = Advance(subject, table, connection, self._calls.policy)
-            return _tree.unflatten(columns.structure, advance.state(columns, slots))
+            advance = Advance(bound, table, connection, self._calls.policy)
+            return trees.unflatten(columns.structure, advance.state(columns, slots))
 
-    @eager
+    @no_dynamo
     def set_state(self, keys: Any, state: Any) -> None:
         """Stores copies, and cuts these keys' history. `keys=None` means the keys of `state()`, or else `0..B-1`."""
         with self._calls.store.lock:
             table, connection = self._calls.store.for_writing()
-            leaves, structure = _tree.flatten(state, "state")
+            leaves, structure = trees.flatten(state, "state")
             if not leaves or not leaves[0].dim():
                 raise ValueError("state must hold tensors with one row for each key, but holds none")
             keyless = keys is None and not table.size
@@ -136,8 +154,8 @@ class Stateful(nn.Module):
                 given = read_keys(keys)
                 given.require_distinct("give each key one state")
             read_rows(state, "state", given.size, leaves[0].device, "keys")
-            columns = fitted_columns(read_subject(self.cell), table, None, given.size, given=True)
-            columns = columns or Columns(structure, list(map(Slot.of, leaves)))
+            columns = fitted_columns(bind_cell(self.cell), table, None, given.size, given=True)
+            columns = columns or Columns(structure, list(map(RowSpec.of, leaves)))
             leaves = in_order(state, "state", given.size, columns)
             if not given.size:
                 return
@@ -152,25 +170,25 @@ class Stateful(nn.Module):
 
             table.commit([*changes, finish])
 
-    @eager
+    @no_dynamo
     def keys(self) -> Tensor | list[str]:
         """The stored keys, in the order of `state()`."""
         with self._calls.store.lock:
             return as_given(self._table.keys(self._table.slots()))
 
-    @eager
+    @no_dynamo
     def detach(self, keys: Any = None) -> None:
         """Later calls' gradients stop here for these keys, by default all. Their values are kept."""
         with self._calls.store.lock:
             self._table_to_change().detach(None if keys is None else self._stored(keys))
 
-    @eager
+    @no_dynamo
     def forget(self, keys: Any) -> None:
         """Drops the state of these keys. Unknown ones are ignored."""
         with self._calls.store.lock:
             self._table_to_change().forget(self._stored(keys))
 
-    @eager
+    @no_dynamo
     def forget_idle(self, seconds: float) -> None:
         """Drops the keys that nothing has been stored for in the last so many seconds."""
         if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
@@ -181,7 +199,7 @@ class Stateful(nn.Module):
             table = self._table_to_change()
             table.forget(np.flatnonzero(table.used_at <= time.time() - min(seconds, 1e18)))
 
-    @eager
+    @no_dynamo
     def clear(self) -> None:
         """Drops all state. Keys may then be of another kind, and a call without keys of another size."""
         with self._calls.store.lock:
@@ -198,7 +216,7 @@ class Stateful(nn.Module):
         """
         return self._calls.store.scratch()
 
-    @eager
+    @no_dynamo
     def snapshot(self) -> Snapshot:
         """Keys, state and history as plain data for a checkpoint, which loads with `weights_only=True`."""
         with self._calls.store.lock:
@@ -208,7 +226,7 @@ class Stateful(nn.Module):
         """Replaces all state by a snapshot's."""
         self._restore(lambda: data, "the snapshot")
 
-    @eager
+    @no_dynamo
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the snapshot to a safetensors file, which is replaced atomically. Calls wait until it is written."""
         with self._calls.store.lock:
@@ -219,13 +237,13 @@ class Stateful(nn.Module):
         """Replaces all state by a file's. If the file is damaged or another cell's, raises and changes nothing."""
         self._restore(lambda: read_file(os.fspath(path)), f"the state file {os.fspath(path)}")
 
-    @eager
+    @no_dynamo
     def _restore(self, read: Callable[[], Snapshot], name: str) -> None:
         try:
             table = from_snapshot(read(), identity(self.cell), self._calls.policy.history)
             with self._calls.store.lock:
                 current = self._table_to_change()
-                adapt(table, read_subject(self.cell), current)
+                adapt(table, bind_cell(self.cell), current)
                 current.become(table)
         except Unreadable as reason:
             raise ValueError(f"cannot load {name}, because {reason}") from reason.__cause__

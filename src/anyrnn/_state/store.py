@@ -97,7 +97,7 @@ def _after_fork() -> None:
     for store in _stores:
         store.lock = threading.RLock()
         for table in store.tables:
-            table.version = object()  # ends a frozen step's shortcut, which does not ask `for_writing`
+            table.version = object()  # so that a server asks again whether it may write
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from anyrnn._capture.eager import eager
-from anyrnn._layout import Integers
+from anyrnn._batch.layout import Integers
+from anyrnn._core.no_dynamo import no_dynamo
 from anyrnn._state.columns import Columns, grown, room_for, storable
 from anyrnn._state.connection import Connection
 from anyrnn._state.history import History
@@ -17,14 +17,14 @@ from anyrnn._state.keys import INTEGERS, Keys
 
 
 class Table:
-    @eager
+    @no_dynamo
     def __init__(self) -> None:
         self.connections: list[Connection] = []
         self.version = object()  # a new one whenever slots or their memory change
         self.closed = False  # it was a scratch table
         # A spawned DataLoader worker unpickles its dataset before it counts as a worker.
         self.made_in_worker = get_worker_info() is not None
-        self._pending: Sequence[Change] = ()
+        self.pending: Sequence[Change] = ()
         self.convertible = False  # the state was loaded, and may yet be brought to the cell's dtype and device
         self.index: Index | None = None
         self.state: Columns | None = None
@@ -43,20 +43,20 @@ class Table:
 
     def commit(self, changes: Sequence[Change]) -> None:
         """A signal's handler may raise or read in between. The changes are then all made first."""
-        self._pending = changes
+        self.pending = changes
         try:
             for change in changes:
                 change()
         except BaseException:
-            self._pending = changes
+            self.pending = changes
             self.settled()
             raise
-        self._pending = ()
+        self.pending = ()
 
     def settled(self) -> "Table":
-        for change in self._pending:
+        for change in self.pending:
             change()
-        self._pending = ()
+        self.pending = ()
         return self
 
     @property
@@ -98,9 +98,9 @@ class Table:
         changes: list[Change] = []
         if len(new := np.flatnonzero(slots < 0)):
             slots = slots.copy()
-            slots[new], changes = self._admit(keys if len(new) == len(slots) else keys.at(new), columns)
+            slots[new], changes = self.admit(keys if len(new) == len(slots) else keys.at(new), columns)
         state, now = (
-            [leaf.detach().to(slot.device, slot.dtype) for leaf, slot in zip(state, columns.slots)],
+            [leaf.detach().to(spec.device, spec.dtype) for leaf, spec in zip(state, columns.specs)],
             time.time(),
         )
 
@@ -110,18 +110,20 @@ class Table:
 
         return slots, [*changes, change]
 
-    def _admit(self, keys: Keys, columns: Columns) -> tuple[Integers, list[Change]]:
+    def admit(self, keys: Keys, columns: Columns) -> tuple[Integers, list[Change]]:
+        """Prepares to give slots to these new keys. Their rows are yet to be written."""
         free_count = max(self._free_count - keys.size, 0)
-        reused = np.sort(self._free[free_count : self._free_count])
-        end = self.end + keys.size - len(reused)
-        slots = np.concatenate([reused, np.arange(self.end, end)])
+        end = self.end + keys.size - (self._free_count - free_count)
+        slots = np.arange(self.end, end)
+        if self._free_count:
+            slots = np.concatenate([np.sort(self._free[free_count : self._free_count]), slots])
         capacity = len(self.used_at) if end <= len(self.used_at) else room_for(end)
-        if capacity > len(self.used_at):
+        if capacity > len(self.used_at) or columns is not self.state:
             self.version = object()
-        columns.reserve(capacity)
-        if self.history is not None:
-            self.history.reserve(capacity)
-        self.used_at = grown(self.used_at, capacity, np.nan)
+            columns.reserve(capacity)
+            if self.history is not None:
+                self.history.reserve(capacity)
+            self.used_at = grown(self.used_at, capacity, np.nan)
         index = self.index or index_for(keys)
 
         def change() -> None:

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from anyrnn._cell.call import is_pair, sketch
-from anyrnn.cells._zeros import zero_state
+from anyrnn._cell.step import StepSpec, is_pair
+from anyrnn._core import trees
+from anyrnn._core.errors import sketch
+from anyrnn._watch.zeros import find_zero_state
 
 # functional_call swaps weights in the module itself, so two threads at once could leave a masked one there.
 _SWAPPING = threading.RLock()
@@ -215,3 +217,10 @@ class DropConnect(_Wrapper):
             weights = dict(self.cell.named_parameters())
             dropped = {name: weights[name] * mask.value for name, mask in zip(self._names, self._masks)}
             return torch.func.functional_call(self.cell, dropped, (x, state), context)
+
+
+def zero_state(cell: nn.Module, x: Any, context: Any) -> Any:
+    (steps, x_structure), (constants, context_structure) = trees.flatten(x, "x"), trees.flatten(context, "context")
+    form = StepSpec(x_structure, context_structure, trees.NOTHING)
+    found = find_zero_state(cell, form, steps + constants)
+    return trees.unflatten(found.structure, [spec.zeros(len(steps[0])) for spec in found.specs])

@@ -1,1 +1,0 @@
-"""Ways to run a program over time."""

@@ -1,0 +1,1 @@
+"""Which steps each row takes: layouts, flags and packed input."""

@@ -1,0 +1,1 @@
+"""Backends: a sweep goes in, and something that runs it over a layout comes out."""

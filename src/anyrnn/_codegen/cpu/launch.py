@@ -1,0 +1,199 @@
+"""A compiled sweep, and how it is launched."""
+
+import array
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyrnn._codegen.backend import FixedWeights, Weights
+from anyrnn._codegen.cpu import jit, memory, threads
+from anyrnn._codegen.cpu.arguments import Arguments
+from anyrnn._codegen.cpu.frame import scratch_layout
+from anyrnn._codegen.cpu.kernel import GATHER, PREPARE, RUN, emit_kernel
+from anyrnn._codegen.cpu.plan import WorkSplit
+from anyrnn._codegen.cpu.schedule import CACHE_LINE, Region, Schedule, round_up
+from anyrnn._codegen.cpu.target import Target
+from anyrnn._codegen.cpu.walk import RELAY
+from anyrnn._compiler.compound import failure
+from anyrnn._compiler.evaluate import Evaluator, Values
+from anyrnn._compiler.ir import Kind, Node, ancestors
+from anyrnn._compiler.partition import Sweep
+
+# A block is as large as stays in the second-level cache, but deep enough for its products to run at full rate.
+BLOCK_BYTES = 256 << 10
+MIN_BLOCK_TOKENS, MAX_BLOCK_TOKENS = 96, 192
+MAX_TILE_ROWS = 48
+# Python sees Ctrl-C only between launches, so in one a worker does no more multiply-adds than this.
+WORK_PER_LAUNCH = 1 << 32
+# Fewer bytes of weights, or of their gradients, are dealt with sooner by one thread than by waking the others.
+SHARED_BYTES = 48 << 10
+# A relay moves each token between cores, which this much overlapped work repays. It needs some blocks to fill.
+RELAY_WORK, RELAY_BLOCKS = 1 << 14, 4
+# Each of its workers has room for the sums, though only one needs it.
+MAX_RELAY_SUM_BYTES = 12 << 20
+
+_TAPE_KEYS = ("records", "end_records", "no_tape", ("capacity", Region.TAPE))
+_LAUNCH_KEYS = ("panels", "packed", "scratch", "report", "phase", "launch")
+
+
+def work_per_token(sweep: Sweep) -> int:
+    return 256 + _work(sweep.before + sweep.loop + sweep.after)
+
+
+def _work(nodes: Iterable[Node]) -> int:
+    """Roughly, in multiply-adds."""
+    nodes = [node for node in nodes if node.op != "view"]
+    return sum(math.prod(node.params) if node.op in ("matmul", "outer") else _pass_work(node) for node in nodes)
+
+
+def _pass_work(node: Node) -> int:
+    return 64 + 8 * (node.args[0].size if node.op == "dot" else node.size)
+
+
+class LaidOut(NamedTuple):
+    """Weights in the form that kernels read."""
+
+    values: Values
+    panels: Tensor
+
+
+class Kernel:
+    def __init__(self, sweep: Sweep, target: Target, recorded: bool, frozen: bool) -> None:
+        self.schedule = Schedule(sweep.hoisting_only_products(), target.lanes)
+        self.module, job = emit_kernel(self.schedule, recorded)
+        self._code = jit.load(self.module, target)
+        self._prepare, self._run, self._gather = (
+            threads.Task(self._code.addresses[name]) for name in (PREPARE, RUN, GATHER)
+        )
+
+        self._operands = [key for key in job.places if isinstance(key, Node) and key.kind is Kind.SHARED]
+        finishing = [arg for node in sweep.finish for arg in node.args] + list(sweep.weight_grads.values())
+        shared = ancestors(self._operands + [node for node in finishing if node.kind is Kind.SHARED])
+        self._weights = [node for node in shared if node.op == "input"]
+        self._once = Evaluator([node for node in shared if node.op != "input"], memory.CPU)
+        read_by_torch = {*finishing, *(arg for node in shared for arg in node.args)}
+        self._computed_from = [node for node in self._weights if node in read_by_torch]
+        self._finish = Evaluator(sweep.finish, memory.CPU)
+        self._frozen = frozen
+        self._prepared: dict[Schedule, LaidOut] = {}
+
+        pitches = self.schedule.pitches
+        self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
+        self._tape_pitch, self._tape_slack = pitches[Region.TAPE], self.schedule.slack[Region.TAPE]
+        tokens = BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1)
+        tokens = self._block_tokens = min(max(tokens, MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
+        hoisted = self.schedule.sweep.before + self.schedule.sweep.after
+        overlapped = min(_work(hoisted), _work(self.schedule.sweep.loop))
+        relays = overlapped >= RELAY_WORK and self.schedule.accumulator_bytes <= MAX_RELAY_SUM_BYTES
+        self._relay_tokens = RELAY_BLOCKS * tokens if relays else math.inf
+        layout = scratch_layout(self.schedule, MAX_TILE_ROWS, tokens)
+        self._scratch_bytes = layout["scratch_bytes"]
+        # A carry that is not given is read from here, at a stride of 0.
+        self._zeros = array.array("b", bytes(max((node.nbytes for node, _ in sweep.carry.values()), default=0)))
+        constants = {**layout, "blocks_per_launch": max(WORK_PER_LAUNCH // (work_per_token(sweep) * tokens), 1)}
+        for position in sweep.carry:
+            constants["first_carry", position] = self._zeros.buffer_info()[0]
+            constants["initial", position] = 0 if sweep.backward else self._zeros.buffer_info()[0]
+        self._places = job.places
+        self._constants = array.array("q", bytes(8 * (job.size + 1)))
+        for key, number in constants.items():
+            self._constants[job.places.get(key, -1)] = number
+        self._sums = [
+            (node, node.shape[::-1] if total.transposed else node.shape, job.places[node], total.transposed)
+            for node, total in self.schedule.accumulators.items()
+        ]
+        self._tape_places, self._launch_places = (
+            [job.places.get(key, -1) for key in keys] for keys in (_TAPE_KEYS, _LAUNCH_KEYS)
+        )
+        self._planned: tuple[WorkSplit | None, array.array[int]] = None, self._constants
+
+    def arguments(self, plan: WorkSplit) -> Arguments:
+        """Calls of one size have one plan, which is written once."""
+        last, job = self._planned
+        if last is not plan:
+            arguments = Arguments(self._places, self._constants)
+            arguments.update(plan.arguments)
+            self._planned = plan, (job := arguments.job)
+        return Arguments(self._places, job)
+
+    def tape_bytes(self, plan: WorkSplit, tokens: int | None = None) -> int:
+        tokens = plan.tokens if tokens is None else tokens
+        return self._tape_pitch * round_up(tokens, CACHE_LINE) + self._tape_slack + 8 * (tokens + plan.pieces)
+
+    def _add_tape(self, arguments: Arguments, plan: WorkSplit, workers: int, tape: Tensor | None) -> None:
+        tokens = workers * self._block_tokens if tape is None else plan.tokens
+        size = self.tape_bytes(plan, tokens)
+        start = arguments.whole("tape", memory.allocate(size) if tape is None else tape, size, torch.uint8)
+        end_records = start + size - 8 * plan.pieces
+        job, (records_at, end_records_at, no_tape_at, capacity_at) = arguments.job, self._tape_places
+        job[records_at], job[end_records_at] = end_records - 8 * tokens, end_records
+        job[no_tape_at], job[capacity_at] = tape is None, round_up(tokens, CACHE_LINE)
+
+    def _evaluate(self, weights: Weights) -> Values:
+        values = {node: weights[node.params] for node in self._weights}
+        for node in self._computed_from:
+            values[node] = values[node].reshape(node.shape)
+        return self._once(values)
+
+    def laid_out(self, weights: Weights) -> LaidOut:
+        """Of a frozen cell, or of `FixedWeights`."""
+        kept = weights.prepared if isinstance(weights, FixedWeights) and not self._frozen else self._prepared
+        if self.schedule not in kept:
+            values, arguments = self._evaluate(weights), Arguments(self._places, self._constants)
+            panels = memory.allocate(self.schedule.panel_bytes)
+            for node in self._operands:
+                values[node] = values[node].contiguous()
+                arguments.whole(node, values[node], node.size, node.dtype)
+            with memory.Scratch(self._scratch_bytes) as start:
+                arguments.update({"panels": panels.data_ptr(), "scratch": start, "workers": 1})
+                self._prepare(1, arguments.address)
+            kept[self.schedule] = LaidOut(values, panels)
+        laid_out: LaidOut = kept[self.schedule]
+        return laid_out
+
+    def launch(self, arguments: Arguments, plan: WorkSplit, weights: Weights, tape: Tensor | None) -> dict[int, Tensor]:
+        """Runs the sweep, and gives the gradients of the weights, if any."""
+        laid_out = self.laid_out(weights) if self._frozen or isinstance(weights, FixedWeights) else None
+        values = dict(laid_out.values) if laid_out else self._evaluate(weights)
+        for node in self._operands:
+            arguments.whole(node, values[node], node.size, node.dtype)
+        schedule, job, address, workers = self.schedule, arguments.job, arguments.address, plan.workers
+        relay = workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1
+        run = threads.AdaptiveLaunch(self._run, len(RELAY)) if relay else self._run
+        if relay:
+            arguments.update({"relay": True, "workers": (workers := len(RELAY))})
+        scratch_bytes = self._scratch_bytes
+        if self._sums and max(plan.tokens // plan.workers, plan.longest) > schedule.spill_tokens:
+            scratch_bytes += schedule.accumulator_bytes
+            arguments.update({"spills": True, "scratch_bytes": scratch_bytes})
+        for node, shape, place, transposed in self._sums:
+            total = torch.empty(shape, dtype=torch.float32, device=memory.CPU)
+            job[place], values[node] = total.data_ptr(), total.t() if transposed else total
+        if self.tape_bytes_per_token:
+            self._add_tape(arguments, plan, workers, tape)
+
+        report = array.array("q", [0, 0])  # whether work is left, and which check has failed
+        panel_bytes = 0 if laid_out else schedule.panel_bytes
+        alone = relay or panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
+        panels_at, packed_at, scratch_at, report_at, phase_at, launch_at = self._launch_places
+        job[report_at] = report.buffer_info()[0]
+        with memory.Scratch(panel_bytes + workers * scratch_bytes) as start:
+            job[panels_at], job[packed_at] = (laid_out.panels.data_ptr(), 1) if laid_out else (start, 0)
+            job[scratch_at] = start + panel_bytes
+            self._prepare(workers, address, alone)
+            for phase in range(plan.phases)[:: -1 if schedule.sweep.backward else 1]:
+                job[phase_at], report[0] = phase, 1
+                while report[0]:
+                    report[0] = 0
+                    run(workers, address)
+                    job[launch_at] += 1
+                    if report[1]:
+                        raise failure(schedule.checks[report[1] - 1])
+            if self._sums:
+                self._gather(workers, address, alone)
+
+        self._finish(values)
+        return {position: values[node] for position, node in schedule.sweep.weight_grads.items()}

@@ -1,0 +1,166 @@
+"""Runs a captured cell as generated kernels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyrnn._batch.layout import Layout, Ragged
+from anyrnn._batch.operands import Operands
+from anyrnn._codegen.backend import SPILL_STEPS, Gradients, Tape, Upstream, Weights
+from anyrnn._codegen.cpu import memory
+from anyrnn._codegen.cpu.arguments import Arguments
+from anyrnn._codegen.cpu.launch import Kernel, work_per_token
+from anyrnn._codegen.cpu.plan import make_plan
+from anyrnn._codegen.cpu.pointwise import SUPPORT
+from anyrnn._codegen.cpu.schedule import Region, Schedule
+from anyrnn._codegen.cpu.stepper import Stepper
+from anyrnn._codegen.cpu.target import host
+from anyrnn._compiler.partition import Sweep
+from anyrnn._compiler.program import Interface
+from anyrnn._core.errors import NotFusable
+from anyrnn._core.specs import RowSpec
+
+# Less forward work than this, in multiply-adds, is done before another thread has woken.
+WORK_PER_WORKER = 400_000
+# Of all the values that a step holds in memory for one row.
+MAX_ROW_BYTES = 1 << 20
+# In backward each worker sums gradients as large as the weights. Beyond two workers, they share this much.
+MAX_SUM_BYTES = 256 << 20
+
+
+class CpuRunner:
+    name = "fused"
+    free_tokens = 1 << 20
+
+    def __init__(self, forward: Sweep, backward: Sweep, interface: Interface) -> None:
+        self.sweep, self._interface, self._target = forward, interface, host()
+        for sweep in (forward, backward):
+            _require_kernels(sweep, self._target.lanes)
+        self._kernels: dict[Sweep, Kernel] = {}
+        self._stepper: Stepper | None = None
+        self._tokens_per_worker = -(-WORK_PER_WORKER // work_per_token(self.sweep))
+        self.matrix_bytes = self.kernel(self.sweep).schedule.panel_bytes
+        self._most_workers = max(MAX_SUM_BYTES // (self.matrix_bytes + 1), 2)
+
+    def kernel(self, sweep: Sweep) -> Kernel:
+        if sweep not in self._kernels:
+            kernel = Kernel(sweep, self._target, self._interface.differentiable, self._interface.frozen)
+            self._kernels.setdefault(sweep, kernel)
+        return self._kernels[sweep]
+
+    def stepper(self) -> Stepper:
+        if self._stepper is None:
+            self._stepper = Stepper(self.kernel(self.sweep), self._target, self._tokens_per_worker)
+        return self._stepper
+
+    def tape_costs(self) -> tuple[int, int]:
+        return self.kernel(self.sweep).tape_bytes_per_token, 0
+
+    def forward(
+        self, layout: Layout, weights: Weights, operands: Operands, outputs: list[Tensor], tape: Tape | None
+    ) -> list[Tensor]:
+        sweep = self.sweep
+        kernel = self.kernel(sweep)
+        plan = make_plan(layout, self._most_workers, self._tokens_per_worker)
+        arguments = kernel.arguments(plan)
+        _add_sequences(arguments, sweep, layout, operands.by_role(), dict(enumerate(outputs)))
+        _add_constants(arguments, sweep, layout, operands.constants)
+        final = self._add_carry(arguments, sweep, layout, operands.state)
+        for position, leaf in enumerate(operands.initial):
+            arguments.given(("initial", position), leaf, (layout.rows,), sweep.carry[position][0])
+        arguments.update({"reverse": layout.reverse, "no_outputs": not outputs})
+        if (marks := layout.marks()) is not None:
+            columns = layout.shape[1]
+            arguments.update({"marks": marks.ctypes.data, "marks_per_step": columns, "marks_per_row": columns > 1})
+        if isinstance(layout, Ragged):
+            arguments.integers("events", layout.events)
+            arguments.integers("offsets", layout.offsets)
+        if tape is not None:
+            size = kernel.tape_bytes(plan)
+            if tape.room is None or tape.room.nbytes < size:
+                tape.room, tape.tensors = None, []
+                tape.room = memory.allocate(max(size, tape.room_bytes))
+            tape.tensors, tape.plan = [tape.room if tape.room.nbytes == size else tape.room[:size]], plan
+        kernel.launch(arguments, plan, weights, None if tape is None else tape.tensors[0])
+        return list(final.values())
+
+    def backward(
+        self,
+        sweep: Sweep,
+        layout: Layout,
+        tape: Tape,
+        weights: Weights,
+        operands: Operands,
+        upstream: Upstream,
+        input_grads: dict[int, Tensor],
+    ) -> Gradients:
+        kernel = self.kernel(sweep)
+        arguments = kernel.arguments(tape.plan)
+        _add_sequences(arguments, sweep, layout, operands.by_role(upstream.outputs), input_grads)
+        row_sums = _add_constants(arguments, sweep, layout, operands.constants)
+        state_grads = self._add_carry(arguments, sweep, layout, upstream.state)
+        initial_grads = {}
+        for position, leaf in enumerate(operands.initial):
+            if leaf.requires_grad and position in sweep.carry:
+                initial_grads[position] = self._interface.state[position].zeros(layout.rows)
+                arguments.own(("initial", position), initial_grads[position], 1)
+        spilled = []
+        if tape.plan.longest > SPILL_STEPS:
+            partials = {(Region.ROW, len(sweep.constants) + at): partial for at, partial in row_sums.items()}
+            spilled = _add_totals(arguments, partials | {("initial", at): grad for at, grad in initial_grads.items()})
+        weight_grads = kernel.launch(arguments, tape.plan, weights, tape.tensors[0])
+        for partial, total in spilled:
+            partial += total
+        return Gradients(weight_grads, state_grads, initial_grads, row_sums)
+
+    def _add_carry(
+        self, arguments: Arguments, sweep: Sweep, layout: Layout, first: Sequence[Tensor | None]
+    ) -> dict[int, Tensor]:
+        """Gives the tensors that the last carry will be written to."""
+        last = {}
+        for position, (node, _) in sweep.carry.items():
+            if (leaf := first[position]) is not None:
+                arguments.given(("first_carry", position), leaf, (layout.rows,), node)
+            features = node.shape if sweep.backward else self._interface.state[position].features
+            last[position] = arguments.new_rows(("last_carry", position), layout.rows, features, node)
+        return last
+
+
+def _add_sequences(
+    arguments: Arguments,
+    sweep: Sweep,
+    layout: Layout,
+    given: Mapping[str, Sequence[Any]],
+    results: Mapping[int, Tensor],
+) -> None:
+    for node, (role, position) in sweep.inputs.items():
+        arguments.given((role, position), given[role][position], layout.shape, node)
+    for position in sweep.outputs if results else ():
+        arguments.own(("results", position), results[position], 2)
+
+
+def _add_constants(arguments: Arguments, sweep: Sweep, layout: Layout, constants: list[Tensor]) -> dict[int, Tensor]:
+    """Gives the tensors that the rows' sums will be added to."""
+    if not sweep.constants and not sweep.row_sums:
+        return {}
+    sums = [RowSpec(node.shape, node.dtype, memory.CPU).zeros(layout.rows) for node in sweep.row_sums]
+    pairs = [*zip(sweep.constants, constants), *zip(sweep.row_sums, sums)]
+    for position, (node, tensor) in enumerate(pairs):
+        arguments.whole((Region.ROW, position), tensor, layout.rows * node.size, node.dtype)
+    return dict(enumerate(sums))
+
+
+def _add_totals(arguments: Arguments, partials: Mapping[Any, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pairs each of the rows' sums with the total that the kernel spills it into."""
+    pairs = [(partial, torch.zeros_like(partial)) for partial in partials.values()]
+    for key, (_, total) in zip(partials, pairs):
+        arguments.whole(("totals", key), total, total.numel(), torch.float32)
+    return pairs
+
+
+def _require_kernels(sweep: Sweep, lanes: int) -> None:
+    SUPPORT.require(sweep)
+    if sum(Schedule(sweep.hoisting_only_products(), lanes).pitches.values()) > MAX_ROW_BYTES:
+        raise NotFusable(f"a step holds more than {MAX_ROW_BYTES >> 20} MB for each row")

@@ -1,0 +1,1 @@
+"""What every part needs: errors, trees of tensors, comparison, and the state of torch."""

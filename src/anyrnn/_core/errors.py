@@ -1,0 +1,39 @@
+"""The package's own exception, and the wording that messages share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class NotFusable(RuntimeError):
+    """Raised by `backend="fused"` when a call cannot run as generated kernels. The message says why."""
+
+    __module__ = "anyrnn"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(tensor: torch.Tensor) -> str:
+    """For example `float32[128, 8, 32]`."""
+    place = "" if tensor.device.type == "cpu" else f" on {tensor.device}"
+    if tensor.is_nested and tensor.layout is torch.strided:  # it has no shape
+        return f"nested {dtype_name(tensor.dtype)}{place}"
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{place}"
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def sketch(tree: Any) -> str:
+    """A nested value with each tensor shown as its dtype and shape."""
+    if isinstance(tree, Tensor):
+        return describe(tree)
+    if isinstance(tree, (tuple, list)):
+        return f"({', '.join(map(sketch, tree))})"
+    if isinstance(tree, dict):
+        return f"{{{', '.join(f'{key!r}: {sketch(item)}' for key, item in tree.items())}}}"
+    return "None" if tree is None else type(tree).__name__

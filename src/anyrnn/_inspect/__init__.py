@@ -1,1 +1,0 @@
-"""Tools for looking at what anyrnn does with a cell."""

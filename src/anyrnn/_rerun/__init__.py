@@ -1,0 +1,1 @@
+"""Runs a module again in backward, as it was at an earlier time."""

@@ -1,0 +1,248 @@
+"""Decides how every call runs: on kernels, on the staged backend, in the reference loop, or in torch's own layer.
+
+All thresholds are here. They lie beyond the break-even points that the benchmarks show.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from anyrnn._batch.layout import Grid, Layout
+from anyrnn._batch.operands import KEYED_ROWS, Operands
+from anyrnn._cell.function import name_of
+from anyrnn._cell.stock import is_stock
+from anyrnn._codegen.cpu.launch import work_per_token
+from anyrnn._codegen.cpu.runner import CpuRunner
+from anyrnn._codegen.triton.plan import MAX_LOOP_WEIGHTS
+from anyrnn._codegen.triton.runner import why_no_triton
+from anyrnn._compiler.program import Program
+from anyrnn._core.devices import CPU
+from anyrnn._core.errors import NotFusable
+from anyrnn._core.modes import is_trial, suspended_transforms, transforms
+from anyrnn._run.arguments import KERNELS_ONLY, Call
+from anyrnn._run.executor import Executor, bind
+from anyrnn._run.lookup import look_up, with_idle_weights
+from anyrnn._run.verify import find_fault
+from anyrnn._torch import in_forward_mode, in_transform, missing
+from anyrnn._trace.capture import Capture
+from anyrnn._watch.derived import with_weights_derived
+from anyrnn._watch.observe import AsCalled
+from anyrnn._watch.probe import check_fit
+from anyrnn._watch.snapshot import Irreversible
+from anyrnn._watch.stand_ins import StandIns
+from anyrnn._watch.watch import Record
+
+ONE_STEP = "the call has one step, which is over as soon as it has been watched"
+
+# A launch at every step costs about what so many ops do in the loop.
+MIN_OPS_FOR_STEPWISE = 30
+# A call within both of these, on more bytes of matrices than the third, reads them in place through torch.
+SHORT_STEPS, SHORT_TOKENS, WIDE_BYTES = 2, 8, 4 << 20
+# Beyond so many multiply-adds, a block of steps is faster with its products hoisted than straight on a state table.
+MAX_SERVED_WORK = 8_000_000
+# A served block reads its context at every step, and so must not have more of it in a row, or more steps, than this.
+MAX_SERVED_CONTEXT_BYTES, MAX_SERVED_CONTEXT_STEPS = 1024, 32
+
+
+class Route(NamedTuple):
+    call: Call  # the one to run, which may hold a copy of the cell
+    reason: str | None  # why it is not generated kernels
+    executor: Executor | None = None  # None for the reference loop, and so are the rest
+    capture: Capture | None = None
+    record: Record | None = None
+    weights: Sequence[Tensor] = ()
+    called: AsCalled | None = None  # where there will be a backward
+    is_fault: bool = False  # the reason is that kernels failed their check
+
+    @property
+    def is_slow(self) -> bool:
+        return (self.executor is None or self.is_fault) and self.reason is not ONE_STEP and not is_trial()
+
+
+def choose(call: Call, backend: str) -> Route:
+    """`backend` may also be "staged", which is not public."""
+    if backend == "reference":
+        return Route(call, 'backend="reference" was asked for')
+    if backend == "auto" and _is_one_step(call):
+        return Route(call, ONE_STEP)
+    try:
+        if in_transform() and kernels_take_transforms() and isinstance(call.layout, Grid):
+            return _under_transforms(call, backend)
+        return _compiled(call, backend)
+    except NotFusable as refusal:
+        reason = str(refusal)
+    if backend == "auto":
+        return Route(call, reason)
+    with contextlib.suppress(Irreversible):
+        check_fit(call.cell, call.form, call.operands, call.layout)
+    raise NotFusable(f'{name_of(call.cell)} cannot be fused, because {reason}. Use backend="auto" to run it anyway.')
+
+
+def _is_one_step(call: Call) -> bool:
+    layout = call.layout
+    if layout.shape[0] != 1 or not isinstance(layout, Grid) or not layout.full or call.guard or is_stock(call.cell):
+        return False
+    # A later call like it may be served by a kernel, and must get the same bits.
+    return not call.may_be_served and (not call.keyed or layout.rows <= 4 * KEYED_ROWS)
+
+
+def _compiled(call: Call, backend: str) -> Route:
+    call, record, capture = look_up(call, backend)
+    program, weights = capture.program, capture.weights(record)
+    executor, reason, is_fault = choose_executor(program, backend, call.layout, weights)
+    if executor.shared_noise and backend == "auto":
+        _require_gain_from_stepwise(executor)
+    called = AsCalled(call.cell, record) if program.interface.differentiable else None
+    return Route(call, reason, executor, capture, record, weights, called, is_fault)
+
+
+def kernels_take_transforms() -> bool:
+    """They have first derivatives, in reverse mode."""
+    levels = transforms()
+    return levels.count("Vmap") + min(levels.count("Grad"), 1) == len(levels) and not in_forward_mode() and not missing
+
+
+def _under_transforms(call: Call, backend: str) -> Route:
+    """The step is watched on plain tensors that stand for the wrapped ones."""
+    call = with_idle_weights(call, None)
+    if not is_stock(call.cell) and (derived := with_weights_derived(call.cell)) is not None:
+        call = dataclasses.replace(call, cell=derived, guard=None)
+    stand_ins, given = StandIns(), call.operands
+    with suspended_transforms():
+        groups = given.sequences, given.constants, given.state, given.initial
+        operands = Operands.of(*[list(map(stand_ins.of, group)) for group in groups])
+        plain = dataclasses.replace(call, cell=stand_ins.cell(call.cell), operands=operands)
+        try:
+            route = _compiled(plain, backend)
+        except NotFusable:
+            if plain.cell is not call.cell:
+                raise
+            # It may read a wrapped tensor that its code was not yet known to name.
+            route = _compiled(dataclasses.replace(plain, cell=stand_ins.cell(call.cell, always=True)), backend)
+    if route.executor and route.executor.noise and "Vmap" in transforms():
+        raise NotFusable("it draws random numbers under vmap")
+    return route._replace(call=call, weights=list(map(stand_ins.original, route.weights)))
+
+
+def is_for_gpu(backend: str, device: torch.device) -> bool:
+    return backend == "triton" or device != CPU
+
+
+def choose_executor(
+    program: Program, backend: str, layout: Layout, weights: Sequence[Tensor]
+) -> tuple[Executor, str | None, bool]:
+    """With the reason why it is not kernels, and whether that is a fault of theirs."""
+    if backend == "staged":
+        return bind(program, "staged"), None, False
+    on_gpu = is_for_gpu(backend, program.device)
+    try:
+        kernels = bind(program, "triton" if on_gpu else "fused")
+    except NotFusable as refusal:
+        if backend in KERNELS_ONLY:
+            raise
+        return bind(program, "staged with kernels"), str(refusal), False
+    if on_gpu and (fault := find_fault(kernels, dict(zip(program.weight_keys, weights)))):
+        if backend in KERNELS_ONLY:
+            raise NotFusable(fault)
+        return bind(program, "staged"), fault, True
+    steps, rows = (1, layout.rows) if kernels.shared_noise else layout.shape
+    if backend == "auto" and steps <= SHORT_STEPS and steps * rows <= SHORT_TOKENS and _is_wide(kernels):
+        return bind(program, "staged"), "the call is too short to repay packing such large weights", False
+    return kernels, None, False
+
+
+def _is_wide(kernels: Executor) -> bool:
+    """Its weights are large, and must be packed or compared at each call."""
+    core = kernels.core
+    return isinstance(core, CpuRunner) and core.matrix_bytes > WIDE_BYTES and not kernels.program.interface.frozen
+
+
+def _require_gain_from_stepwise(executor: Executor) -> None:
+    ops = sum(node.op not in ("view", "input") for node in executor.program.forward.row_values())
+    if ops < MIN_OPS_FOR_STEPWISE or isinstance(executor.program.executors.get("fused"), str):
+        raise NotFusable(
+            f"the noise at {executor.shared_noise[0].source} is shared by all rows and new at each step, so each step "
+            "needs a launch of its own; draw it once for the sequence, as a parametrization does inside "
+            "parametrize.cached()"
+        )
+
+
+def most_served_tokens(executor: Executor | None) -> int:
+    """Of a block that runs straight on a state table. A single step may have more. 0 if this program cannot."""
+    if executor is None or not isinstance(executor.core, CpuRunner) or not executor.is_core_alone or executor.casts:
+        return 0
+    return 0 if _is_wide(executor) else max(MAX_SERVED_WORK // work_per_token(executor.program.forward), 1)
+
+
+def serves_context(context: Sequence[Tensor], steps: int) -> bool:
+    return steps <= MAX_SERVED_CONTEXT_STEPS and sum(leaf[:1].nbytes for leaf in context) <= MAX_SERVED_CONTEXT_BYTES
+
+
+# The cost rule of the layers. A scan costs a fixed time to set up and launch, and gives each thread whole rows.
+# Torch's LSTM without projection, on rows of one length, is oneDNN's kernel. Ours gains a little on each token, so it
+# needs many tokens, and nothing once the products are large enough to be all that counts. All else is a loop of ops in
+# torch, which pays for its dispatch at each step, so ours needs only enough steps. In doubt, a call is torch's.
+
+# Sizes are counted in the weights of one direction at one depth, which is also its multiply-adds for each token.
+_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
+# Beyond this, torch gains by dividing one row's product among threads, so each of ours must have several rows.
+WIDE, WIDE_ROWS_PER_THREAD = 1 << 18, 4
+# Beyond both of these, a step of torch's loop is one large product, which runs as fast as ours.
+HUGE, HUGE_ROWS_PER_THREAD = 1 << 20, 64
+
+ONEDNN_STEPS, ONEDNN_TOKENS, ONEDNN_WIDEST = 16, 1536, 1 << 19
+TRAINING_STEPS, INFERENCE_STEPS = 10, 24
+# Beside so many multiply-adds, the fixed cost no longer counts.
+MUCH_WORK = 40_000_000
+
+
+def gpu_kernels_win(layer: nn.RNNBase, x: torch.Tensor) -> bool:
+    """For a call with lengths or flags, which cuDNN takes only as packed rows. Any other call is cuDNN's.
+
+    One launch for the whole loop, with the flags on the device, beats packing on the host and a launch for each step.
+    A wider loop takes such launches too, and gains nothing. `benchmarks/gpu_speed.py` times both ways.
+    """
+    weights = (_GATES[layer.mode] * layer.hidden_size) * (layer.proj_size or layer.hidden_size)
+    weights += layer.proj_size * layer.hidden_size
+    return weights <= MAX_LOOP_WEIGHTS and x.dtype is not torch.float64 and why_no_triton(x.device) is None
+
+
+def kernels_win(layer: nn.RNNBase, input: Any) -> bool:
+    """`input` is a tensor or a `PackedSequence`, of any shape."""
+    time_axis, packed = int(layer.batch_first), isinstance(input, PackedSequence)
+    data = input.data if packed else input
+    if (axes := data.dim()) == 3:
+        steps = data.size(time_axis)
+    elif axes == 2:
+        steps = len(input.batch_sizes) if packed else data.size(0)
+    else:
+        return False
+    if steps < TRAINING_STEPS or not data.is_cpu or not (tokens := data.numel() // layer.input_size):
+        return False
+
+    gates, output = _GATES[layer.mode], layer.proj_size or layer.hidden_size
+    onednn = gates == 4 and not layer.proj_size and (not packed or int(input.batch_sizes[0]) * steps == tokens)
+    if onednn:
+        least = ONEDNN_STEPS
+    else:
+        training = torch.is_grad_enabled() and (data.requires_grad or any(w.requires_grad for w in layer.parameters()))
+        least = TRAINING_STEPS if training else INFERENCE_STEPS
+    if steps < least or (onednn and tokens < ONEDNN_TOKENS):
+        return False
+
+    upper_input = output * (1 + layer.bidirectional) if layer.num_layers > 1 else layer.input_size
+    weights = [gates * layer.hidden_size * (size + output) for size in (layer.input_size, upper_input)]
+    rows_per_thread = tokens / steps / torch.get_num_threads()
+    if max(weights) > WIDE and rows_per_thread < WIDE_ROWS_PER_THREAD:
+        return False
+    if onednn:
+        return rows_per_thread >= 1 and max(weights) <= ONEDNN_WIDEST
+    if max(weights) > HUGE and rows_per_thread > HUGE_ROWS_PER_THREAD and not packed:
+        return False
+    # A plain RNN's loop has half the ops, and a packed call's index doubles our fixed cost.
+    return bool(tokens * min(weights) >= MUCH_WORK or steps >= least * (2 if gates == 1 else 1) * (2 if packed else 1))

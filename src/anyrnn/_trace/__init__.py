@@ -1,0 +1,1 @@
+"""From a watched step to a program."""

@@ -1,0 +1,204 @@
+"""Finds the capture for a record, or makes it. Cells that record the same share one, so a copy compiles nothing.
+
+Records with one key may still differ in their numbers. A `Variant` says which it takes: each is a constant, a multiple
+of the number of rows, or free. A float becomes free once it has been seen to change.
+
+Nothing here is written to disk: a key is only valid for the code in this process.
+"""
+
+import contextlib
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anyrnn._cell.function import FunctionCell
+from anyrnn._core.errors import NotFusable
+from anyrnn._trace.capture import Capture
+from anyrnn._trace.numbers import Derived
+from anyrnn._trace.trace import Signature
+from anyrnn._watch.record import ARITHMETIC, Log
+from anyrnn._watch.scope import scope_of
+from anyrnn._watch.watch import Record
+
+MAX_STEPS = 512  # that differ in their ops, or in the form of their call
+MAX_VARIANTS = 32  # for each
+
+# A cell that records something new at every call would spend its time being traced. It may be traced anew this
+# many times in a burst, and after that once in so many calls.
+MAX_RETRACES = 16
+CALLS_PER_RETRACE = 64
+
+Make = Callable[[tuple[int, ...]], Capture]  # given the positions of the free numbers
+
+
+@dataclass(slots=True)
+class Variant:
+    numbers: list[Any]
+    by_rows: dict[int, int]  # by position: the factor
+    free: tuple[int, ...]
+    found: Capture | str  # or why there is none
+    unfreeable: bool = False  # to free more numbers has been tried
+
+    def differences(self, record: Record) -> list[int]:
+        """The positions of the numbers that it does not take, other than the free ones."""
+        numbers = record.log.numbers
+        if not self.by_rows and numbers == self.numbers:
+            return []
+        refused = isinstance(self.found, str)
+        return [
+            at
+            for at, (old, new) in enumerate(zip(self.numbers, numbers, strict=True))
+            if at not in self.free
+            and (new != self.by_rows[at] * record.rows if at in self.by_rows else new != old)
+            and not (refused and new == old)
+        ]
+
+    def takes(self, record: Record) -> bool:
+        if self.differences(record):
+            return False
+        if isinstance(self.found, str) or not self.free:
+            return True
+        if any(_is_special(record.log, at) for at in self.free):
+            return False
+        return all(math.isfinite(Derived.value(derived, record.log.numbers)) for derived in self.found.derived)
+
+
+def _op_of(log: Log, at: int) -> tuple[str, Any]:
+    """The name of the op that takes this number, and the dtype of its result."""
+    op = log.ops[log.users[at]]
+    return getattr(op[0], "__name__", ""), op[-2]
+
+
+def _is_special(log: Log, at: int) -> bool:
+    """Torch has other formulas for these, or draws nothing."""
+    if (number := log.numbers[at]) not in (0, 1):
+        return False
+    name = _op_of(log, at)[0]
+    if name in ("dropout", "dropout_", "feature_dropout"):
+        return bool(number)
+    return log.users[at] in log.drawing or any(
+        part in name for part in ("pow", "norm", "dropout", "attention", "addmm")
+    )
+
+
+def _may_be_free(log: Log, at: int, old: Any) -> bool:
+    name, dtype = _op_of(log, at)
+    is_value = float in (type(old), type(log.numbers[at])) or (name in ARITHMETIC and dtype.is_floating_point)
+    return is_value and not _is_special(log, at)
+
+
+class TraceCache:
+    def __init__(self) -> None:
+        self._variants: dict[tuple[Hashable, Signature], list[Variant]] = {}
+
+    def clear(self) -> None:
+        self._variants.clear()
+
+    def find(self, record: Record, signature: Signature) -> Capture | None:
+        """Raises `NotFusable` if that is what is known."""
+        for variant in self._variants.get((record.key, signature), ()):
+            if variant.takes(record):
+                if isinstance(variant.found, str):
+                    raise NotFusable(variant.found)
+                return variant.found
+        return None
+
+    def why_new(self, record: Record) -> str:
+        if any(key == record.key and variants for (key, _), variants in list(self._variants.items())):
+            return "its numbers, or the shapes, dtypes or gradients of the call, are new"
+        return "no step with these ops has been seen"
+
+    def add(self, record: Record, signature: Signature, make: Make) -> Capture:
+        with lock():
+            if (known := self.find(record, signature)) is not None:
+                return known
+            variants = self._variants.pop((record.key, signature), [])
+            remember(self._variants, (record.key, signature), variants, MAX_STEPS)
+            variant = _with_more_free(variants, record, make) or _variant(record, (), make)
+            # Constants come first, since kernels know more about them.
+            variants[:] = sorted([variant, *variants[: MAX_VARIANTS - 1]], key=lambda each: len(each.free))
+        if isinstance(variant.found, str):
+            raise NotFusable(variant.found)
+        return variant.found
+
+
+def _with_more_free(variants: Sequence[Variant], record: Record, make: Make) -> Variant | None:
+    """Like a variant that differs only in numbers that may be free."""
+    log = record.log
+    if record.snapshot and record.snapshot.opaque:  # TorchScript's backward would keep the number it was traced with
+        return None
+    for old in reversed(variants):
+        changed = old.differences(record)
+        if old.unfreeable or isinstance(old.found, str) or not changed:
+            continue
+        if all(_may_be_free(log, at, old.numbers[at]) for at in changed):
+            free = sorted({*changed, *(at for at in old.free if not _is_special(log, at))})
+            new = _variant(record, tuple(free), make)
+            if not isinstance(new.found, str) and new.takes(record):
+                return new
+            for each in variants:
+                each.unfreeable = True
+            return None
+    return None
+
+
+def _variant(record: Record, free: tuple[int, ...], make: Make) -> Variant:
+    numbers, rows = record.log.numbers, record.rows
+    try:
+        capture = make(free)
+    except NotFusable as refusal:
+        # It is taken to hold for other floats and sizes too. If it does not, only speed is lost.
+        sizes = {at: number // rows for at, number in enumerate(numbers) if type(number) is int and not number % rows}
+        floats = tuple(at for at, number in enumerate(numbers) if type(number) is float and number not in (0, 1))
+        return Variant(numbers, sizes, floats, str(refusal))
+    return Variant(numbers, capture.by_rows, free, capture)
+
+
+@dataclass(slots=True)
+class CellNotes:
+    """What is kept for one cell object, while it lives."""
+
+    retraces_left: float = MAX_RETRACES
+    warned: bool = False
+    effects: tuple[int, str] | None = None  # as `Watching.avoid` takes them
+    calls: int = 0
+    reads_all: Hashable = None  # a record that reads every weight that `initial_state` names
+    repeatable: int | None = None  # the fingerprint of the settings under which history could replay it
+
+
+traces = TraceCache()
+_lock = threading.RLock()
+_notes: dict[Any, CellNotes] = {}
+
+
+def lock() -> contextlib.AbstractContextManager[Any]:
+    return _lock
+
+
+def _unlock_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)
+
+
+def notes_on(cell: object) -> CellNotes:
+    """A function is known by its code, since a lambda or a bound method is a new object at each call."""
+    owner = scope_of(cell) if isinstance(cell, FunctionCell) else cell
+    known = _notes.get(id(owner))
+    if known is None:
+        known = _notes.setdefault(id(owner), CellNotes())
+        weakref.finalize(owner, _notes.pop, id(owner), None).atexit = False
+    return known
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    table[key] = value
+    if len(table) > limit:
+        table.pop(next(iter(table)), None)

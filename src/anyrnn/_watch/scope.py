@@ -1,0 +1,166 @@
+"""The Python code that steps of one kind of cell have been seen to run.
+
+It never decides what a step computes. It only tells a `ObjectSnapshot` where a step could write, and whether a change
+there can be the step's own or must be another thread's.
+"""
+
+import contextlib
+import dis
+import functools
+import io
+import logging
+import queue
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+from anyrnn._cell.function import kind_of
+
+MAX_CODES, MAX_SETTLED, MAX_SCRIPTS = 2048, 4096, 128
+
+# What these write while a step runs is their own bookkeeping.
+_UNFOLLOWED = frozenset(
+    {"torch", "numpy", "logging", "warnings", "importlib", "abc", "typing", "re", "enum", "inspect", "sympy"}
+    | {"linecache", "traceback", "weakref", "_weakrefset", "_frozen_importlib", "_frozen_importlib_external"}
+    | {"llvmlite", "triton"}
+)
+_OUTPUTS = {"write": io.IOBase, "put": queue.SimpleQueue, "put_nowait": queue.SimpleQueue, "set": ContextVar}
+_IN_BETWEEN = ("torch", "contextlib", "logging")
+RESEEDING = frozenset({"fork_rng", "manual_seed", "manual_seed_all", "set_rng_state", "set_state", "seed"})
+_REFLECTIVE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "globals", "children", "modules"})
+_SETS_ANY_NAME = frozenset(
+    {"setattr", "delattr", "__setattr__", "vars", "__dict__", "globals"}
+    | {"register_buffer", "register_parameter", "add_module", "train", "eval"}
+)
+_MUTATORS = frozenset(
+    {"append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "rotate", "fill"}
+    | {"update", "setdefault", "add", "discard", "reverse", "sort", "heappush", "heappop", "move_to_end"}
+)
+
+
+class Scope:
+    def __init__(self) -> None:
+        self.codes: dict[int, types.CodeType] = {}  # by id, since to hash code is slow
+        self.imports: dict[int, list[tuple[int, str]]] = {}  # by the id of the code: each one's level and name
+        # These are replaced, never changed, so that other threads can read them.
+        self.names: frozenset[str] = frozenset({"__wrapped__", "parametrizations", "training"})
+        self.assigned: frozenset[str] = frozenset()
+        self.reflects = self.assigns_any = self.changes_containers = False
+        self.scripts: dict[Any, Any] = {}  # by the fingerprint of the settings and the form of the call
+        self.settled: set[int] = set()  # hashes of settings and records that were found to have no effect
+
+    def add(self, code: types.CodeType) -> None:
+        named = {*code.co_names, *code.co_freevars, *(constant for constant in code.co_consts if type(constant) is str)}
+        ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+        stores = [op for op in ops if op.opname.startswith(("STORE_", "DELETE_"))]
+        self.imports[id(code)] = [
+            (level.argval, op.argval) for level, op in zip(ops, ops[2:]) if op.opname == "IMPORT_NAME"
+        ]
+        self.names |= named | {code.co_name}
+        self.assigned |= {op.argval for op in stores if op.opname.endswith(("_ATTR", "_GLOBAL", "_DEREF"))}
+        self.reflects |= not _REFLECTIVE.isdisjoint(code.co_names)
+        self.assigns_any |= not _SETS_ANY_NAME.isdisjoint(code.co_names)
+        self.changes_containers |= not _MUTATORS.isdisjoint(code.co_names)
+        self.changes_containers |= any(op.opname.endswith(("_SUBSCR", "_SLICE")) for op in stores)
+        self.codes[id(code)] = code
+
+    @property
+    def may_write(self) -> bool:
+        return bool(self.assigned) or self.assigns_any or self.changes_containers
+
+    def expect(self, key: Any) -> None:
+        """The next step under this key gets a script, unless one has failed."""
+        self.scripts.setdefault(key, None)
+        if len(self.scripts) > MAX_SCRIPTS:
+            self.scripts.pop(next(iter(self.scripts)), None)
+
+    def settle(self, *hashes: int) -> None:
+        if len(self.settled) > MAX_SETTLED:
+            self.settled.clear()
+        self.settled.update(hashes)
+
+
+def scope_of(cell: nn.Module) -> Scope:
+    """To share a scope with other cells of its kind only makes snapshots larger."""
+    kind = kind_of(cell)
+    if len(_scope(kind).codes) > MAX_CODES:
+        forget_scopes()
+    return _scope(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _scope(kind: object) -> Scope:
+    return Scope()
+
+
+forget_scopes = _scope.cache_clear
+
+
+@functools.lru_cache(maxsize=1024)
+def is_followed(module_name: str | None) -> bool:
+    name = module_name or ""
+    if name.startswith("anyrnn."):
+        return name in ("anyrnn.cells._ready", "anyrnn.cells._wrappers")
+    return name.partition(".")[0] not in _UNFOLLOWED
+
+
+def _is_standard(module_name: str | None, path: str) -> bool:
+    """A user's own `code.py` may shadow the standard library's."""
+    name = module_name or ""
+    is_listed = name.partition(".")[0] in sys.stdlib_module_names and path.startswith(("<", sys.base_prefix))
+    return is_listed or name.startswith("namedtuple_")
+
+
+def _callers_code(frame: types.FrameType) -> types.CodeType:
+    """Of the nearest frame that is not a library's way to the function."""
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _IN_BETWEEN:
+        frame = frame.f_back
+    return frame.f_code
+
+
+def _is_output(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    return function is print or isinstance(owner, _OUTPUTS.get(function.__name__, ()))
+
+
+@contextlib.contextmanager
+def on_each_call(
+    notice: Callable[[types.FrameType], None], notice_reseeding: Callable[[], None], notice_output: Callable[[], None]
+) -> Iterator[None]:
+    """Shows this thread's new frames before they run. A profiler cannot be put back once replaced, but a tracer can."""
+
+    shown: set[int] = set()
+
+    def hook(frame: types.FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and id(frame.f_code) in shown and _is_output(function):
+            notice_output()
+        if event != "call":
+            return
+        if frame.f_code is logging.Logger._log.__code__ and id(_callers_code(frame)) in shown:
+            notice_output()
+        name = frame.f_globals.get("__name__")
+        if not is_followed(name):
+            if frame.f_code.co_name in RESEEDING and id(_callers_code(frame)) in shown:
+                notice_reseeding()
+            return
+        # Torch and anyrnn use the standard library too.
+        if _is_standard(name, frame.f_code.co_filename) and not (frame.f_back and id(frame.f_back.f_code) in shown):
+            return
+        shown.add(id(frame.f_code))
+        notice(frame)
+        if getattr(earlier, "__code__", None) is hook.__code__:
+            earlier(frame, event, None)
+
+    earlier: Any = sys.getprofile()
+    install: Any = sys.setprofile
+    if earlier is not None and not isinstance(earlier, types.FunctionType):
+        earlier, install = sys.gettrace(), sys.settrace
+    install(hook)
+    try:
+        yield
+    finally:
+        install(earlier)
