@@ -86,7 +86,7 @@ class Model(nn.Module):
 
 
 def with_context(x):
-    return {"x": {"token": x.argmax(-1), "noise": x}, "context": torch.stack([x[0], x[1].cos()], 1)}
+    return {"x": {"token": x.argmax(-1), "noise": x}, "context": torch.stack([x[0], x[1].flip(-1)], 1)}
 
 
 MODELS = {

@@ -8,7 +8,8 @@ from anyrnn._core.no_dynamo import traced_as
 from anyrnn._graph.export import is_recording, record_scan
 from anyrnn._run.arguments import Call, read_backend, read_call_of
 from anyrnn._run.bound_cell import BoundCell, Cell, bind_cell
-from anyrnn._run.execute import run
+from anyrnn._run.execute import run, run_route
+from anyrnn._run.shortcut import plain_route
 
 
 def trace_scan(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -74,6 +75,9 @@ def scan(
             "fused" runs generated kernels or raises `NotFusable`. "reference" is the plain loop.
             "triton" insists on the GPU kernels, which take CPU tensors too under Triton's interpreter.
     """
+    is_plain = lengths is mask is starts is detach is context is memory is None and backend == "auto"
+    if is_plain and (route := plain_route(cell, x, state, reverse, batch_first)):
+        return as_given(route.call, run_route(route, backend))
     options = {"lengths": lengths, "mask": mask, "starts": starts, "detach": detach, "context": context}
     return scan_bound(bind_cell(cell), x, state, backend, memory, reverse=reverse, batch_first=batch_first, **options)
 

@@ -143,7 +143,7 @@ class Grid:
             order = (1, 0, *range(2, len(shape)))
             tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
         else:
-            tensor = torch.empty(shape, dtype=dtype, device=device)
+            tensor = torch.empty(size=shape, dtype=dtype, device=device)
         return tensor if self.full else tensor.zero_()
 
 

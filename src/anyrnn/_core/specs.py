@@ -25,11 +25,12 @@ class RowSpec(NamedTuple):
     def of(tensor: Tensor, leading: int = 1) -> "RowSpec":
         return _new_tuple(RowSpec, (tuple(tensor.shape)[leading:], tensor.dtype, tensor.device))
 
+    # Given by position, a size takes torch half as long again to read.
     def empty(self, rows: int) -> Tensor:
-        return torch.empty((rows, *self.features), dtype=self.dtype, device=self.device)
+        return torch.empty(size=(rows, *self.features), dtype=self.dtype, device=self.device)
 
     def zeros(self, *leading: int) -> Tensor:
-        return torch.zeros((*leading, *self.features), dtype=self.dtype, device=self.device)
+        return torch.zeros(size=(*leading, *self.features), dtype=self.dtype, device=self.device)
 
 
 def with_fitting_integers(attempt: "Callable[[Sampler], _Result]") -> _Result:

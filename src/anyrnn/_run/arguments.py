@@ -79,7 +79,7 @@ def read_call(
 
 
 def read_call_of(bound: BoundCell, x: Any, state: Any, memory: Any = None, **options: Any) -> Call:
-    if any(map(is_unpadded, members(x))):
+    if x.is_nested if type(x) is Tensor else any(map(is_unpadded, members(x))):
         inputs, packed = _read_unpadded(bound, x, **options)
     else:
         inputs, packed = read_sequences(bound, x, **options), None

@@ -12,6 +12,7 @@ from anyrnn._batch.layout import Grid, Layout
 from anyrnn._batch.operands import Operands
 from anyrnn._cell.step import gradients
 from anyrnn._codegen.backend import Gradients, Tape, Upstream, Weights, new_input_grads, with_flags
+from anyrnn._codegen.cpu import memory
 from anyrnn._core.generators import drawing_again, random_state
 from anyrnn._core.modes import find_obstacle, is_transformed
 from anyrnn._run.executor import Executor
@@ -50,10 +51,10 @@ class Run(abc.ABC):
         """The outputs and the final state, and the tensors of the tape."""
         executor = self.executor
         if executor is None or not (executor.casts or in_autocast()):
-            return self._forward(self.split(tensors), keeps_tape)
+            return self._forward(tensors, keeps_tape)
         with torch.autocast(executor.program.device.type, enabled=False):  # its casts are in the program
             cast = list(map(Tensor.to, tensors, executor.program.argument_dtypes()))
-            results, tape = self._forward(self.split(cast), keeps_tape)
+            results, tape = self._forward(cast, keeps_tape)
         interface = executor.source.interface
         return [leaf.to(spec.dtype) for leaf, spec in zip(results, interface.outputs + interface.state)], tape
 
@@ -93,7 +94,7 @@ class Run(abc.ABC):
         return [leaf.is_floating_point() or leaf.is_complex() for leaf in results]
 
     @abc.abstractmethod
-    def _forward(self, given: CallTensors, keeps_tape: bool) -> tuple[list[Tensor], list[Tensor]]: ...
+    def _forward(self, tensors: Sequence[Tensor], keeps_tape: bool) -> tuple[list[Tensor], list[Tensor]]: ...
 
     @abc.abstractmethod
     def _backward(
@@ -113,11 +114,17 @@ class WholeRun(Run):
 
     def __init__(self, layout: Layout, operands: Operands, executor: Executor, loop: Loop | None) -> None:
         super().__init__(layout, len(executor.program.weight_keys), operands, executor)
-        self._loop, self._plan = loop, None
+        self._loop = loop
+        self._plan: Any = None
         self._draws: Tensor | None = None  # the random state that a cell with noise began from
 
-    def _forward(self, given: CallTensors, keeps_tape: bool) -> tuple[list[Tensor], list[Tensor]]:
+    def _forward(self, tensors: Sequence[Tensor], keeps_tape: bool) -> tuple[list[Tensor], list[Tensor]]:
         executor, layout, program = self.executor, self.layout, self.executor.program
+        if binder := executor.binder(program.forward, layout, len(tensors) > self._state_end):
+            room = memory.allocate(binder.tape_bytes) if keeps_tape else None
+            self._plan = binder.split
+            return binder(tensors, layout.marks(), room), [] if room is None else [room]
+        given = self.split(tensors)
         outputs = [layout.new_sequence(*spec) for spec in program.interface.outputs]
         weights = dict(zip(program.weight_keys, given.weights))
         if not keeps_tape:
@@ -131,12 +138,16 @@ class WholeRun(Run):
         self, tensors: Sequence[Tensor], tape: list[Tensor], upstream: Grads, needed: Sequence[bool]
     ) -> Grads:
         executor, layout, program = self.executor, self.layout, self.executor.program
+        sweep, read = program.backward([grad is not None for grad in upstream]), program.step.state_grads
+        binder = executor.binder(sweep, layout, len(tensors) > self._state_end)
+        if binder and None not in read and True not in needed[self._state_end :]:
+            return _unshared(binder([*tensors, *upstream], None, tape[0]), self.weights_end)
         _, given_weights, operands = self.split(tensors)
         if operands.initial:  # a backend sums its gradient only if it requires one
             wanted = needed[-len(operands.initial) :]
             operands.initial = [leaf.detach().requires_grad_(need) for leaf, need in zip(operands.initial, wanted)]
         weights: Weights = dict(zip(program.weight_keys, given_weights))
-        sweep, taped = program.backward([grad is not None for grad in upstream]), Tape(tape, self._plan)
+        taped = Tape(tape, self._plan)
         if has_faulty_backward(executor, weights, sweep):
             executor, taped = staged_like(executor), Tape()
             with drawing_again(program.device, self._draws):
@@ -144,7 +155,6 @@ class WholeRun(Run):
         count, input_grads = len(program.interface.outputs), new_input_grads(program, sweep, layout)
         given = Upstream(upstream[:count], with_flags(upstream[count:], sweep))
         found = executor.backward(sweep, layout, taped, weights, operands, given, input_grads)
-        read = program.step.state_grads
         # A leaf that the step never reads has a gradient only in rows that take no step.
         if None in read and layout.shape[0] and ((isinstance(layout, Grid) and layout.full) or layout.counts().all()):
             found.state = {at: grad for at, grad in found.state.items() if at < len(read) and read[at]}
@@ -161,15 +171,20 @@ def _in_order(found: Gradients, input_grads: dict[int, Tensor], weights: Sequenc
     grads = [*map(found.weights.get, weights), *map(found.constants.get, range(sequences, len(operands.inputs)))]
     grads += map(found.state.get, range(len(operands.state)))
     grads += map(found.initial.get, range(len(operands.initial)))
-    # Autograd may adopt a tensor as a `.grad`, so two must not get the same memory.
+    _unshared(grads, len(grads))
+    grads[len(weights) : len(weights)] = map(input_grads.get, range(sequences))
+    return grads
+
+
+def _unshared(grads: Grads, count: int) -> Grads:
+    """Autograd may adopt a tensor as a `.grad`, so no two of the first so many may have the same memory."""
     storages = set()
-    for position, grad in enumerate(grads):
-        if grad is not None:
+    for position in range(count):
+        if (grad := grads[position]) is not None:
             storage = grad.untyped_storage().data_ptr()
             if storage in storages or not grad.is_contiguous():
                 grads[position] = grad.clone()
             storages.add(storage)
-    grads[len(weights) : len(weights)] = map(input_grads.get, range(sequences))
     return grads
 
 

@@ -39,7 +39,7 @@ def run(call: Call, backend: str) -> StepResult:
 
 def run_route(route: Route, backend: str) -> StepResult:
     stepped = follow(route)
-    if get_worker_info() is not None and any(leaf.requires_grad for leaf in stepped.outputs + stepped.state):
+    if get_worker_info() and any(leaf.requires_grad for leaf in stepped.outputs + stepped.state):
         require_outside_worker()
     # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
     if route.reason and backend == "auto" and route.is_slow:

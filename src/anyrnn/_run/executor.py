@@ -22,6 +22,7 @@ from anyrnn._batch.segments import Segment, single_steps
 from anyrnn._batch.tokens import Tokens
 from anyrnn._codegen.backend import Gradients, Runner, Sums, Tape, Upstream, Weights
 from anyrnn._codegen.cpu import pointwise
+from anyrnn._codegen.cpu.binder import Binder
 from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.staged import StagedRunner
 from anyrnn._codegen.triton import ops as triton_ops
@@ -87,6 +88,10 @@ class Executor:
         self.is_core_alone = not self.noise and not self.hoisted
         self.free_tokens = self.core.free_tokens if self.is_core_alone else 0
         self.faults: dict[Any, str | None] = {}  # of GPU kernels, as `verify` has found them
+
+    def binder(self, sweep: Sweep, layout: Layout, has_initial: bool) -> Binder | None:
+        core = self.core
+        return core.binder(sweep, layout, has_initial) if self.is_core_alone and isinstance(core, CpuRunner) else None
 
     def core_of(self, sweep: Sweep) -> Sweep:
         return self.hoisted.parts(sweep).core if self.hoisted else sweep

@@ -94,9 +94,11 @@ def _may_be_free(log: Log, at: int, old: Any) -> bool:
 class TraceCache:
     def __init__(self) -> None:
         self._variants: dict[tuple[Hashable, Signature], list[Variant]] = {}
+        self.routes: dict[Hashable, Any] = {}  # of whole calls, for the shortcut
 
     def clear(self) -> None:
         self._variants.clear()
+        self.routes.clear()
 
     def find(self, record: Record, signature: Signature) -> Capture | None:
         """Raises `NotFusable` if that is what is known."""

@@ -82,7 +82,7 @@ class Arguments:
 
     def new_rows(self, key: Hashable, rows: int, features: tuple[int, ...], node: Node) -> Tensor:
         """For the kernel to fill. The caller keeps it alive."""
-        tensor, place = torch.empty((rows, *features), dtype=node.dtype, device=CPU), self._places[key]
+        tensor, place = torch.empty(size=(rows, *features), dtype=node.dtype, device=CPU), self._places[key]
         self.job[place], self.job[place + 1] = tensor.data_ptr(), node.nbytes
         return tensor
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyrnn._codegen.backend import FixedWeights, Weights
 from anyrnn._codegen.cpu import jit, memory, threads
-from anyrnn._codegen.cpu.arguments import Arguments
+from anyrnn._codegen.cpu.arguments import Arguments, plain_address
 from anyrnn._codegen.cpu.frame import scratch_layout
 from anyrnn._codegen.cpu.kernel import GATHER, PREPARE, RUN, emit_kernel
 from anyrnn._codegen.cpu.plan import WorkSplit
@@ -21,6 +21,7 @@ from anyrnn._compiler.compound import failure
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
+from anyrnn._core.modes import outside_transforms
 
 # A block is as large as stays in the second-level cache, but deep enough for its products to run at full rate.
 BLOCK_BYTES = 256 << 10
@@ -70,6 +71,7 @@ class Kernel:
         )
 
         self._operands = [key for key in job.places if isinstance(key, Node) and key.kind is Kind.SHARED]
+        self._operand_places = [(node, job.places[node], node.nbytes) for node in self._operands]
         finishing = [arg for node in sweep.finish for arg in node.args] + list(sweep.weight_grads.values())
         shared = ancestors(self._operands + [node for node in finishing if node.kind is Kind.SHARED])
         self._weights = [node for node in shared if node.op == "input"]
@@ -97,14 +99,16 @@ class Kernel:
         for position in sweep.carry:
             constants["first_carry", position] = self._zeros.buffer_info()[0]
             constants["initial", position] = 0 if sweep.backward else self._zeros.buffer_info()[0]
-        self._places = job.places
+        self.places = job.places
         self._constants = array.array("q", bytes(8 * (job.size + 1)))
         for key, number in constants.items():
             self._constants[job.places.get(key, -1)] = number
-        self._sums = [
-            (node, node.shape[::-1] if total.transposed else node.shape, job.places[node], total.transposed)
-            for node, total in self.schedule.accumulators.items()
-        ]
+        self._sums = []
+        for node, total in self.schedule.accumulators.items():
+            with outside_transforms():
+                like = torch.empty((), dtype=torch.float32, device=memory.CPU)
+                like = like.expand(node.shape[::-1] if total.transposed else node.shape)
+            self._sums.append((node, like, job.places[node], total.transposed))
         self._tape_places, self._launch_places = (
             [job.places.get(key, -1) for key in keys] for keys in (_TAPE_KEYS, _LAUNCH_KEYS)
         )
@@ -114,10 +118,10 @@ class Kernel:
         """Calls of one size have one plan, which is written once."""
         last, job = self._planned
         if last is not plan:
-            arguments = Arguments(self._places, self._constants)
+            arguments = Arguments(self.places, self._constants)
             arguments.update(plan.arguments)
             self._planned = plan, (job := arguments.job)
-        return Arguments(self._places, job)
+        return Arguments(self.places, job)
 
     def tape_bytes(self, plan: WorkSplit, tokens: int | None = None) -> int:
         tokens = plan.tokens if tokens is None else tokens
@@ -142,7 +146,7 @@ class Kernel:
         """Of a frozen cell, or of `FixedWeights`."""
         kept = weights.prepared if isinstance(weights, FixedWeights) and not self._frozen else self._prepared
         if self.schedule not in kept:
-            values, arguments = self._evaluate(weights), Arguments(self._places, self._constants)
+            values, arguments = self._evaluate(weights), Arguments(self.places, self._constants)
             panels = memory.allocate(self.schedule.panel_bytes)
             for node in self._operands:
                 values[node] = values[node].contiguous()
@@ -158,9 +162,11 @@ class Kernel:
         """Runs the sweep, and gives the gradients of the weights, if any."""
         laid_out = self.laid_out(weights) if self._frozen or isinstance(weights, FixedWeights) else None
         values = dict(laid_out.values) if laid_out else self._evaluate(weights)
-        for node in self._operands:
-            arguments.whole(node, values[node], node.size, node.dtype)
         schedule, job, address, workers = self.schedule, arguments.job, arguments.address, plan.workers
+        for node, place, nbytes in self._operand_places:
+            job[place] = plain_address(values[node], node.dtype, nbytes) or arguments.whole(
+                node, values[node], node.size, node.dtype
+            )
         relay = workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1
         run = threads.AdaptiveLaunch(self._run, len(RELAY)) if relay else self._run
         if relay:
@@ -169,8 +175,8 @@ class Kernel:
         if self._sums and max(plan.tokens // plan.workers, plan.longest) > schedule.spill_tokens:
             scratch_bytes += schedule.accumulator_bytes
             arguments.update({"spills": True, "scratch_bytes": scratch_bytes})
-        for node, shape, place, transposed in self._sums:
-            total = torch.empty(shape, dtype=torch.float32, device=memory.CPU)
+        for node, like, place, transposed in self._sums:
+            total = torch.empty_like(like)
             job[place], values[node] = total.data_ptr(), total.t() if transposed else total
         if self.tape_bytes_per_token:
             self._add_tape(arguments, plan, workers, tape)
@@ -195,5 +201,7 @@ class Kernel:
             if self._sums:
                 self._gather(workers, address, alone)
 
+        if not schedule.sweep.backward:
+            return {}
         self._finish(values)
         return {position: values[node] for position, node in schedule.sweep.weight_grads.items()}

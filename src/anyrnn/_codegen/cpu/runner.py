@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyrnn._batch.layout import Layout, Ragged
+from anyrnn._batch.layout import Grid, Layout, Ragged
 from anyrnn._batch.operands import Operands
 from anyrnn._codegen.backend import SPILL_STEPS, Gradients, Tape, Upstream, Weights
 from anyrnn._codegen.cpu import memory
 from anyrnn._codegen.cpu.arguments import Arguments
+from anyrnn._codegen.cpu.binder import Binder
 from anyrnn._codegen.cpu.launch import Kernel, work_per_token
 from anyrnn._codegen.cpu.plan import make_plan
 from anyrnn._codegen.cpu.pointwise import SUPPORT
@@ -20,6 +21,7 @@ from anyrnn._codegen.cpu.target import host
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Interface
 from anyrnn._core.errors import NotFusable
+from anyrnn._core.modes import outside_transforms
 from anyrnn._core.specs import RowSpec
 
 # Less forward work than this, in multiply-adds, is done before another thread has woken.
@@ -28,6 +30,7 @@ WORK_PER_WORKER = 400_000
 MAX_ROW_BYTES = 1 << 20
 # In backward each worker sums gradients as large as the weights. Beyond two workers, they share this much.
 MAX_SUM_BYTES = 256 << 20
+MAX_BINDERS = 32
 
 
 class CpuRunner:
@@ -39,6 +42,7 @@ class CpuRunner:
         for sweep in (forward, backward):
             _require_kernels(sweep, self._target.lanes)
         self._kernels: dict[Sweep, Kernel] = {}
+        self._binders: dict[tuple[Any, ...], Binder] = {}
         self._stepper: Stepper | None = None
         self._tokens_per_worker = -(-WORK_PER_WORKER // work_per_token(self.sweep))
         self.matrix_bytes = self.kernel(self.sweep).schedule.panel_bytes
@@ -49,6 +53,21 @@ class CpuRunner:
             kernel = Kernel(sweep, self._target, self._interface.differentiable, self._interface.frozen)
             self._kernels.setdefault(sweep, kernel)
         return self._kernels[sweep]
+
+    def binder(self, sweep: Sweep, layout: Layout, has_initial: bool) -> Binder | None:
+        """Only for a full grid that one worker runs, and only for the first few sizes."""
+        if type(layout) is not Grid or not layout.full:
+            return None
+        key = sweep, layout.steps, layout.rows, layout.reverse, layout.batch_first, has_initial
+        if (found := self._binders.get(key)) is not None:
+            return found
+        is_small = 0 < layout.steps * layout.rows < 2 * self._tokens_per_worker
+        carries_flags = max(sweep.carry, default=0) >= len(self._interface.state)
+        if not is_small or carries_flags or len(self._binders) >= MAX_BINDERS:
+            return None
+        with outside_transforms():
+            made = Binder(self.kernel(sweep), make_plan(layout, 1, 1), layout, self._interface, has_initial)
+        return self._binders.setdefault(key, made)
 
     def stepper(self) -> Stepper:
         if self._stepper is None:

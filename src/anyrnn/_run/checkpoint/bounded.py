@@ -98,7 +98,8 @@ class _BoundedRun(Run):
             state = self._engine.advance(given, timeline.segment(start, min(start + stride, end)), state, outputs)
         return state
 
-    def _forward(self, given: CallTensors, keeps_tape: bool) -> tuple[list[Tensor], list[Tensor]]:
+    def _forward(self, tensors: Sequence[Tensor], keeps_tape: bool) -> tuple[list[Tensor], list[Tensor]]:
+        given = self.split(tensors)
         kept, outputs = self._keeping(self._engine.begin(given.operands.state)), list[Tensor]()
         for move in moves(self._leaves, self._schedule.states):
             if isinstance(move, Reverse):
