@@ -63,12 +63,27 @@ def test_a_closure_over_what_the_graph_has_computed():
 def test_it_follows_settings_and_a_float_costs_one_more_graph():
     settings = types.SimpleNamespace(temperature=1.5, squash=True)
     cell, x = Elman(shape=lambda z: (z.sin() if settings.squash else z) / settings.temperature), torch.randn(5, 4, 3)
-    fast, counter = compiled(lambda x: anyrnn.scan(cell, x)[0])
+    fast = compiled(lambda x: anyrnn.scan(cell, x)[0])[0]
     for settings.temperature in (1.5, 2.5, 3.5, 4.5, 5.5):
-        assert_close(fast(x), anyrnn.scan(cell, x, backend="reference")[0])
-    assert counter.frame_count == 2
+        with torch.compiler.set_stance("fail_on_recompile" if settings.temperature > 3 else "default"):
+            found = fast(x)
+        assert_close(found, anyrnn.scan(cell, x, backend="reference")[0])
     settings.squash = False
     assert_close(fast(x), anyrnn.scan(cell, x, backend="reference")[0])
+
+
+def test_widths_that_begin_as_symbols():
+    config, gru = types.SimpleNamespace(width=5), nn.GRUCell(3, 5)
+
+    def step(x, h):
+        h = x.new_zeros(len(x), config.width) if h is None else h
+        return gru(x, h).repeat(1, 2).view(-1, 2, config.width).mean(1) / x.shape[1]
+
+    for cell in (gru, step):
+        torch.compiler.reset()
+        fast = compiled(lambda x, cell=cell: anyrnn.scan(cell, x)[0], dynamic=True)[0]
+        for x in (torch.randn(6, 4, 3), torch.randn(7, 9, 3)):
+            assert_close(fast(x), anyrnn.scan(cell, x, backend="reference")[0])
 
 
 def test_an_attribute_that_the_graph_sets_first():

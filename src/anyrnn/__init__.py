@@ -27,7 +27,7 @@ if _typing.TYPE_CHECKING:
     from anyrnn._core.errors import NotFusable
     from anyrnn._fold.dense import to_dense
     from anyrnn._fold.fold import fold
-    from anyrnn._nn.convert import convert
+    from anyrnn._nn.layers import convert
     from anyrnn._run.frozen import freeze
     from anyrnn._scan import scan
     from anyrnn._state.stateful import Stateful
@@ -39,7 +39,7 @@ else:
     _HOMES = {
         "NotFusable": "_core.errors",
         "check": "_tools.check",
-        "convert": "_nn.convert",
+        "convert": "_nn.layers",
         "explain": "_tools.explain",
         "export_onnx": "_tools.onnx.export",
         "scan": "_scan",

@@ -1,5 +1,9 @@
-"""The package's own exception, and the wording that messages share."""
+"""What anyrnn says: its exception, its warnings, its log, and the wording that messages share."""
 
+import logging
+import os
+import sys
+import warnings
 from typing import Any
 
 import torch
@@ -37,3 +41,22 @@ def sketch(tree: Any) -> str:
     if isinstance(tree, dict):
         return f"{{{', '.join(f'{key!r}: {sketch(item)}' for key, item in tree.items())}}}"
     return "None" if tree is None else type(tree).__name__
+
+
+logger = logging.getLogger("anyrnn")
+if os.environ.get("ANYRNN_LOG", "0") not in ("", "0"):
+    _handler = logging.StreamHandler()
+    _handler.setFormatter(logging.Formatter("anyrnn: %(message)s"))
+    logger.addHandler(_handler)
+    logger.setLevel(logging.DEBUG)
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def warn(message: str) -> None:
+    level = 1
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith((PACKAGE, TORCH)):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

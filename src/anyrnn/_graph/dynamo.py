@@ -66,9 +66,9 @@ def trace_scan(cell: Any, x: Any, state: Any = None, **options: Any) -> tuple[An
     cell, initial_state = layer_step(cell) if is_layer else (cell, _initial_state_of(cell))
     initial = initial_state(request.rows) if initial_state and (state is None or request.has_starts) else None
 
-    counts = list(ROW_COUNTS) + (
-        [guard_scalar(request.rows)] if has_static_value(request.rows) and request.rows else []
-    )
+    counts = list(ROW_COUNTS)
+    if has_static_value(request.rows) and request.rows:
+        counts.append(int(guard_scalar(request.rows)))
     form, from_none = StepSpec(request.x, request.context, NOTHING), []
     if state is None and initial is None:
         traced = [wrap(_step, cell, request, form, None, rows) for rows in counts]

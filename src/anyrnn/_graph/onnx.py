@@ -55,11 +55,8 @@ def _as_loop(*arguments: Any) -> list[Tensor]:
 
     def body(*tensors: Tensor) -> list[Tensor]:
         old, (takes, begins, *rest) = list(tensors[: len(state)]), tensors[len(state) :]
-        x, fresh, constants = (
-            rest[: len(sequences)],
-            rest[len(sequences) :][: len(state)],
-            rest[len(xs) - 2 + len(state) :],
-        )
+        x, rest = rest[: len(sequences)], rest[len(sequences) :]
+        fresh, constants = rest[: len(state)], rest[len(state) :]
         if restarts and not call.reverse:
             old = list(map(functools.partial(_where, begins), fresh, old))
         count = takes.shape[0]

@@ -20,9 +20,8 @@ from anyrnn._batch.layout import DeviceGrid
 from anyrnn._batch.operands import Operands
 from anyrnn._compiler.program import Program
 from anyrnn._compiler.serialize import from_text
-from anyrnn._core.errors import describe
+from anyrnn._core.errors import describe, logger
 from anyrnn._core.generators import drawing_again, random_state
-from anyrnn._core.log import logger
 from anyrnn._core.modes import outside_tracers
 from anyrnn._core.no_dynamo import no_dynamo
 from anyrnn._run.autograd import Run, WholeRun
@@ -92,10 +91,8 @@ def _prepare(call: OpCall, program: Program, keeps_tape: bool) -> tuple[Run, lis
 def _require_fit(program: Program, groups: list[list[Tensor]], steps: int, rows: int) -> None:
     """A traced graph takes any tensors."""
     interface = program.interface
-    leading = [(steps, rows)] * len(interface.sequences) + [(rows,)] * (
-        len(interface.context) + 2 * len(interface.state)
-    )
-    specs = interface.sequences + interface.context + 2 * interface.state
+    by_row = interface.context + 2 * interface.state
+    specs, leading = interface.sequences + by_row, [(steps, rows)] * len(interface.sequences) + [(rows,)] * len(by_row)
     for leaf, sizes, spec in zip(itertools.chain(*groups[1:]), leading, specs):
         casts = interface.autocast and leaf.is_floating_point() and spec.dtype.is_floating_point
         if leaf.shape != (*sizes, *spec.features) or (leaf.dtype is not spec.dtype and not casts):

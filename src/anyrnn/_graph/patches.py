@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from anyrnn import _torch
-from anyrnn._core.log import PACKAGE
+from anyrnn._core.errors import PACKAGE
 
 
 def register() -> None:

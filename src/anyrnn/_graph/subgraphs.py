@@ -98,11 +98,12 @@ class SubgraphCell:
         raise NotFusable("it reads a tensor that torch.compile has not seen")
 
     def _step_of(self, calls: Sequence[Any]) -> _Step:
-        if any(call.args[1:] != calls[0].args[1:] for call in calls):
+        modules, given = zip(*[_without_symbols(self._modules[call.args[0].target], call.args[1:]) for call in calls])
+        if any(arguments != given[0] for arguments in given):
             raise NotFusable(_DEPENDS_ON_ROWS)
-        module = self._for_any_rows([self._modules[call.args[0].target] for call in calls])
+        module = self._for_any_rows(modules)
         graph = module.graph
-        lifted = dict(zip(graph.find_nodes(op="placeholder"), calls[0].args[1:], strict=True))
+        lifted = dict(zip(graph.find_nodes(op="placeholder"), given[0], strict=True))
         (results,), (output,) = graph.find_nodes(op="call_function", target=step_results), graph.find_nodes(op="output")
         output.args = (results.args[0],)
         graph.erase_node(results)
@@ -165,6 +166,20 @@ class SubgraphCell:
             target = _apply if getattr(node.target, "__name__", "") == "autograd_function_apply" else node.target
             new[node] = graph.create_node(node.op, target, args, kwargs, node.name)
         return fx.GraphModule(attributes, graph)
+
+
+def _without_symbols(module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
+    """Widths become constants. One subgraph may hold as a symbol what Dynamo has made a constant before the next."""
+    graph, new = fx.Graph(), dict[fx.Node, Any]()
+    outer = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        if isinstance(value, torch.SymInt) and value.node.has_hint():
+            new[node] = guard_scalar(value) if node.users else None  # T and B are passed too
+            outer.pop(node, None)
+        else:
+            new[node] = graph.node_copy(node, new.__getitem__)
+    return fx.GraphModule(module, graph), list(outer.values())
 
 
 def _times(rows: _Rows, factor: int) -> int:

@@ -5,11 +5,12 @@ faster. Bad arguments take the same way, and so get torch's errors. Only a packe
 """
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import get_worker_info
 
@@ -252,3 +253,29 @@ def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, s
         if grid.counts().any():
             return batch.as_given(*run_pieces(layer, forward, batch.x, batch.state, grid))
     return batch.as_given(*scan_directions(layer, weights or _weights(layer), batch.x, batch.state, "auto", **flags))
+
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def convert(model: _Model) -> _Model:
+    """Turns each `torch.nn.LSTM`, `GRU` and `RNN` in the model into anyrnn's, in place, and returns the model.
+
+    >>> import torch, anyrnn
+    >>> model = torch.nn.ModuleDict({"encoder": torch.nn.GRU(4, 16, bidirectional=True)})
+    >>> optimizer = torch.optim.Adam(model.parameters())
+    >>> type(anyrnn.convert(model)["encoder"])
+    <class 'anyrnn.nn.GRU'>
+
+    Only a layer's class changes, so its parameters, hooks, parametrizations and every reference to it stay valid.
+    A subclass of your own is left as it is: derive it from anyrnn's layer instead.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}")
+    for module in model.modules():
+        if replacement := REPLACEMENTS.get(parametrize.type_before_parametrizations(module)):
+            if parametrize.is_parametrized(module):
+                # Its weights are properties of a class that torch made for it, and that its copies share.
+                replacement = type(type(module).__name__, (replacement,), dict(vars(type(module))))
+            module.__class__ = replacement
+    return model

@@ -1,6 +1,6 @@
 """What a module reads and writes that no copy of it can own: globals, a config, a dict of counters.
 
-A second run sets these very objects back to an earlier cell_state, and forward again afterwards.
+A second run sets these very objects back to an earlier step, and forward again afterwards.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from anyrnn._watch.snapshot import ObjectSnapshot
 
 
 class _Prefix(NamedTuple):
-    """Of a list that has only grown, so that its cell_states share one copy."""
+    """Of a list that has only grown, so that its states share one copy."""
 
     items: list[Any]
     length: int
@@ -30,7 +30,7 @@ class OutsideState:
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # with their values at the call
         self._cell_states: list[dict[int, Any]] = [{}]  # by id: what differs from the call
         self._grown: dict[int, list[Any]] = {}
-        self.changed: dict[int, Any] = {}  # by id: the objects that have differed at some cell_state
+        self.changed: dict[int, Any] = {}  # by id: the objects that have differed at some step
         self.take_in()
 
     def take_in(self) -> None:

@@ -14,7 +14,7 @@ from anyrnn._batch.operands import Operands, first_tokens
 from anyrnn._cell.function import name_of
 from anyrnn._cell.step import StepResult
 from anyrnn._cell.stock import Direction, is_stock, mappable
-from anyrnn._core.log import logger, warn
+from anyrnn._core.errors import logger, warn
 from anyrnn._core.modes import is_transformed
 from anyrnn._run import autograd
 from anyrnn._run.arguments import Call

@@ -29,8 +29,7 @@ from anyrnn._codegen.triton import ops as triton_ops
 from anyrnn._codegen.triton.runner import TritonRunner
 from anyrnn._compiler.ir import Draw, Kind, Node
 from anyrnn._compiler.partition import Sweep
-from anyrnn._compiler.precision import in_float32, is_half_precision
-from anyrnn._compiler.program import Program
+from anyrnn._compiler.program import Program, in_float32, is_half_precision
 from anyrnn._core.devices import CPU
 from anyrnn._core.errors import NotFusable
 from anyrnn._core.specs import RowSpec

@@ -11,8 +11,7 @@ from anyrnn._batch.operands import KEYED_ROWS, ROWS
 from anyrnn._cell.function import FunctionCell, name_of
 from anyrnn._cell.reach import trained_by
 from anyrnn._cell.stock import Direction, Stack, is_stock
-from anyrnn._core.errors import NotFusable
-from anyrnn._core.log import logger
+from anyrnn._core.errors import NotFusable, logger
 from anyrnn._core.modes import autocast_dtype, find_obstacle, find_unplain
 from anyrnn._core.specs import RowSpec
 from anyrnn._run.arguments import Call

@@ -195,10 +195,10 @@ WIDE, WIDE_ROWS_PER_THREAD = 1 << 18, 4
 # Beyond both of these, a step of torch's loop is one large product, which runs as fast as ours.
 HUGE, HUGE_ROWS_PER_THREAD = 1 << 20, 64
 
-ONEDNN_STEPS, ONEDNN_TOKENS, ONEDNN_WIDEST = 16, 1536, 1 << 19
-TRAINING_STEPS, INFERENCE_STEPS = 10, 24
+ONEDNN_STEPS, ONEDNN_TOKENS, ONEDNN_WIDEST = 16, 1024, 1 << 19
+TRAINING_STEPS, INFERENCE_STEPS = 4, 12
 # Beside so many multiply-adds, the fixed cost no longer counts.
-MUCH_WORK = 40_000_000
+MUCH_WORK = 100_000_000
 
 
 def gpu_kernels_win(layer: nn.RNNBase, x: torch.Tensor) -> bool:
@@ -227,11 +227,9 @@ def kernels_win(layer: nn.RNNBase, input: Any) -> bool:
 
     gates, output = _GATES[layer.mode], layer.proj_size or layer.hidden_size
     onednn = gates == 4 and not layer.proj_size and (not packed or int(input.batch_sizes[0]) * steps == tokens)
-    if onednn:
-        least = ONEDNN_STEPS
-    else:
-        training = torch.is_grad_enabled() and (data.requires_grad or any(w.requires_grad for w in layer.parameters()))
-        least = TRAINING_STEPS if training else INFERENCE_STEPS
+    training = not onednn and torch.is_grad_enabled()
+    training = training and (data.requires_grad or any(weight.requires_grad for weight in layer.parameters()))
+    least = ONEDNN_STEPS if onednn else TRAINING_STEPS if training else INFERENCE_STEPS
     if steps < least or (onednn and tokens < ONEDNN_TOKENS):
         return False
 
@@ -245,4 +243,5 @@ def kernels_win(layer: nn.RNNBase, input: Any) -> bool:
     if max(weights) > HUGE and rows_per_thread > HUGE_ROWS_PER_THREAD and not packed:
         return False
     # A plain RNN's loop has half the ops, and a packed call's index doubles our fixed cost.
-    return bool(tokens * min(weights) >= MUCH_WORK or steps >= least * (2 if gates == 1 else 1) * (2 if packed else 1))
+    factor = (2 if training else 3) ** ((gates == 1) + packed)
+    return bool(tokens * min(weights) >= MUCH_WORK or steps >= least * factor)

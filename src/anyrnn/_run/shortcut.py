@@ -3,7 +3,6 @@
 Such a cell is not watched, so to read and route the arguments would be a third of a small call.
 """
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +46,7 @@ def plain_route(cell: Any, x: Any, state: Any, reverse: Any, batch_first: Any) -
     tensors = [*record.weights, x, *leaves]
     if find_obstacle(tensors, CPU) or any(leaf.is_nested for leaf in (x, *leaves)):
         return None
-    kind: list[Hashable] = [record.key, type(state), reverse, batch_first, torch.is_grad_enabled()]
+    kind: list[Any] = [record.key, type(state), reverse, batch_first, torch.is_grad_enabled()]
     kind += [weight.requires_grad for weight in record.weights]
     kind += [(leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad) for leaf in (x, *leaves)]
     known: _Known | None = cache.traces.routes.get(key := tuple(kind))

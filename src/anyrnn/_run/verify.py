@@ -15,9 +15,8 @@ from anyrnn._codegen.backend import Tape, Upstream, Weights, new_input_grads, wi
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Program
 from anyrnn._core.compare import is_close
-from anyrnn._core.errors import first_line
+from anyrnn._core.errors import first_line, warn
 from anyrnn._core.generators import drawing_again, random_state
-from anyrnn._core.log import warn
 from anyrnn._core.modes import matmul_precision
 from anyrnn._core.specs import RowSpec, Sampler, with_fitting_integers
 from anyrnn._run.executor import Executor, bind

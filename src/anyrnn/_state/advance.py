@@ -12,7 +12,7 @@ from anyrnn._cell.reach import trained_by
 from anyrnn._cell.step import StepResult, StepSpec
 from anyrnn._cell.stock import is_stock
 from anyrnn._core import trees
-from anyrnn._core.log import warn
+from anyrnn._core.errors import warn
 from anyrnn._core.modes import has_derivative, is_trial, value_of
 from anyrnn._run.arguments import Call, Inputs
 from anyrnn._run.bound_cell import BoundCell

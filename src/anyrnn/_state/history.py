@@ -145,10 +145,8 @@ class History:
         log, end = self.log, self._end + added
         offsets = end - counts[::-1].cumsum()[::-1]
         if kept.old.any():
-            old, target = (
-                ranges(log.offsets[slots] + self.counts[slots] - kept.old, kept.old),
-                ranges(offsets, kept.old),
-            )
+            old = ranges(log.offsets[slots] + self.counts[slots] - kept.old, kept.old)
+            target = ranges(offsets, kept.old)
             for columns_kept in (log.inputs, log.state):
                 columns_kept.put(target, columns_kept.take(old))
         target = ranges(offsets + kept.old, kept.new)

@@ -22,8 +22,7 @@ from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.cpu.stepper import StepJob
 from anyrnn._core import trees
 from anyrnn._core.devices import CPU
-from anyrnn._core.errors import NotFusable
-from anyrnn._core.log import logger
+from anyrnn._core.errors import NotFusable, logger
 from anyrnn._core.modes import find_unplain, is_intercepted
 from anyrnn._run.bound_cell import BoundCell, Cell, bind_cell
 from anyrnn._run.route import Route, most_served_tokens
@@ -175,10 +174,8 @@ class Server:
         if any(global_hooks) or bound.has_initial_state != self._has_initial_state:
             return False
         if self._samples is None:  # the record of a step that can be fused does not depend on its values
-            interface, grid = (
-                capture.program.interface,
-                Grid(1, job.rows if self._keyless_rows else min(job.rows, KEYED_ROWS)),
-            )
+            interface = capture.program.interface
+            grid = Grid(1, job.rows if self._keyless_rows else min(job.rows, KEYED_ROWS))
             inputs = [spec.zeros(1, grid.rows) for spec in interface.sequences]
             self._samples = Operands(inputs, [spec.zeros(grid.rows) for spec in interface.state], []), grid
         record = observe(bound.cell, self._spec, *self._samples)

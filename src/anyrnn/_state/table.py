@@ -99,10 +99,8 @@ class Table:
         if len(new := np.flatnonzero(slots < 0)):
             slots = slots.copy()
             slots[new], changes = self.admit(keys if len(new) == len(slots) else keys.at(new), columns)
-        state, now = (
-            [leaf.detach().to(spec.device, spec.dtype) for leaf, spec in zip(state, columns.specs)],
-            time.time(),
-        )
+        state = [leaf.detach().to(spec.device, spec.dtype) for leaf, spec in zip(state, columns.specs)]
+        now = time.time()
 
         def change() -> None:
             columns.put(slots, state)

@@ -75,9 +75,7 @@ def _check_of(holder: Holder) -> tuple[Callable[[Any], Any], Any, Any]:
     if holder.kind in (Kind.ATTRIBUTES, Kind.ITEMS):
         return dict.items, holder.value, holder.contents.items()
     if holder.kind in (Kind.NAMES, Kind.CLASS) and holder.contents and len(holder.contents) == len(set(holder.keys)):
-        read, namespace = (
-            operator.itemgetter(*holder.contents),
-            vars(holder.value) if holder.kind is Kind.CLASS else holder.value,
-        )
+        read = operator.itemgetter(*holder.contents)
+        namespace = vars(holder.value) if holder.kind is Kind.CLASS else holder.value
         return read, namespace, read(holder.contents)
     return holder.changed, holder.contents, []

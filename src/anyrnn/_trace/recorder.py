@@ -12,8 +12,7 @@ from torch import Tensor
 
 from anyrnn._compiler.ir import HALVES, Kind, ancestors
 from anyrnn._compiler.ops import POINTWISE
-from anyrnn._core.errors import NotFusable, dtype_name
-from anyrnn._core.log import PACKAGE, TORCH
+from anyrnn._core.errors import PACKAGE, TORCH, NotFusable, dtype_name
 from anyrnn._torch import (
     CPU_KEY,
     FakeTensorMode,

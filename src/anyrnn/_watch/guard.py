@@ -11,8 +11,6 @@ from torch.overrides import TorchFunctionMode
 from anyrnn._core.generators import devices_of, drawing_again, random_state
 from anyrnn._torch import COMPOSITE_KEY, LightDispatchMode
 
-_COMPOSITE = COMPOSITE_KEY
-
 
 class WriteRefused(Exception):
     """Raised before the op has run. Its argument is the tensor."""
@@ -62,9 +60,9 @@ class WriteGuard(LightDispatchMode):
         names, generator = [argument.name for argument in func._schema.arguments], self._draws.on(device)
         if "generator" in names:
             return func(*args[: names.index("generator")], **kwargs | {"generator": generator})
-        if func.has_kernel_for_dispatch_key(_COMPOSITE):  # it is made of ops that take one
+        if func.has_kernel_for_dispatch_key(COMPOSITE_KEY):  # it is made of ops that take one
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func._op_dk(COMPOSITE_KEY, *args, **kwargs)
         with drawing_again(device, generator.get_state()):
             result = func(*args, **kwargs)
             generator.set_state(random_state(device))

@@ -93,10 +93,8 @@ class Frame:
         if buffer.region is Region.TAPE:
             start, index = self.job.pointer("tape"), self.block_start.value + token
         else:
-            start, index = (
-                self.scratch(buffer.region),
-                self.code.value(row if buffer.region is Region.STEP else token),
-            )
+            start = self.scratch(buffer.region)
+            index = self.code.value(row if buffer.region is Region.STEP else token)
         capacity = self.job.number(("capacity", buffer.region))
         return start + (capacity * buffer.offset + buffer.stagger + index * buffer.pitch)
 

@@ -15,8 +15,7 @@ import llvmlite.binding as llvm
 
 from anyrnn._codegen.cpu import cache, matmul
 from anyrnn._codegen.cpu.target import Target
-from anyrnn._core.errors import NotFusable
-from anyrnn._core.log import logger
+from anyrnn._core.errors import NotFusable, logger
 
 # Part of the cache's key: change it with the way that text becomes object code.
 _PIPELINE = 1

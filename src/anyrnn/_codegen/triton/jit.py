@@ -14,7 +14,7 @@ from triton.language.extra import libdevice
 
 from anyrnn._codegen.triton import interpreter
 from anyrnn._codegen.triton.frames import NUMBERS, Kernel
-from anyrnn._core.log import logger
+from anyrnn._core.errors import logger
 
 OLDEST = (3, 6)
 MAX_LOADED = 512

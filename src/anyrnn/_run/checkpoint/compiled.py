@@ -22,20 +22,16 @@ ROUNDING_TOKENS = 64
 class CompiledEngine:
     def __init__(self, executor: Executor, weights: list[Tensor], operands: Operands, loop: Loop | None) -> None:
         self.executor: Executor | None = executor
-        self._executor, self._program, self._loop, self._device = (
-            executor,
-            executor.program,
-            loop,
-            executor.program.device,
-        )
+        self._executor, self._program, self._loop = executor, executor.program, loop
+        self._device = executor.program.device
         self.weights, self.free_tokens = weights, executor.free_tokens
         token_bytes, step_bytes = executor.tape_costs()
         # A sequence whose rows are not contiguous is copied, and so may be a gradient of the outputs.
         copied = [leaf for leaf in operands.sequences if not self.free_tokens or not leaf[:1, :1].is_contiguous()]
         token_bytes += sum(leaf[:1, :1].nbytes for leaf in copied)
-        sizes = [leaf.nbytes for leaf in operands.state] + (
-            [len(cell_state)] if (cell_state := self.begin([]).cell_state) else []
-        )
+        sizes = [leaf.nbytes for leaf in operands.state]
+        if executor.noise:
+            sizes.append(len(random_state(self._device)))
         self.costs = Costs(token_bytes, step_bytes, sum(size + TENSOR_BYTES for size in sizes))
         self._given: tuple[Sequence[Tensor], FixedWeights] | None = None
         self._last_tape: Tape | None = None

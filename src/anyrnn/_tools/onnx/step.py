@@ -124,10 +124,8 @@ class OnnxStep:
         # Derived weights are stored as they come out. ONNX has no op for some, such as an orthogonal one.
         with parametrize.cached(), Recording() as deriving:
             derived = with_weights_derived(call.cell)
-        cell, (inputs, state) = (
-            call.cell if derived is None or deriving.log.drawing else derived,
-            sample_step(call, TRACED_ROWS),
-        )
+        cell = call.cell if derived is None or deriving.log.drawing else derived
+        inputs, state = sample_step(call, TRACED_ROWS)
         with trial(cell) as run:
             stepped = take_step(cell, call.form, inputs, state)
         if effect := run.effect:
