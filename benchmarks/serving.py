@@ -32,12 +32,8 @@ class Subclass(nn.GRUCell):
 def forms(width):
     """For each: the class of its cell, whether that is frozen, and its call. All begin with the same step."""
     x, block, keys = torch.randn(1, width), torch.randn(BLOCK, 1, width), map(str, itertools.count())
-    block[0], no, zeros, nested = (
-        x,
-        torch.tensor([False]),
-        torch.zeros(1, width),
-        {"audio": x, "gain": torch.ones(1, 1)},
-    )
+    block[0], no, zeros = x, torch.tensor([False]), torch.zeros(1, width)
+    nested = {"audio": x, "gain": torch.ones(1, 1)}
     return x, {
         "a step": (nn.GRUCell, True, lambda rnn: rnn.step(x)),
         "a step of a known key": (nn.GRUCell, True, lambda rnn: rnn.step(x, keys=["caller"])),

@@ -18,7 +18,7 @@ from anyrnn._run.arguments import Call, read_call_of
 from anyrnn._run.bound_cell import BoundCell
 from anyrnn._run.executor import Executor
 from anyrnn._run.route import Route, choose
-from anyrnn._torch import in_autocast
+from anyrnn._torch import in_autocast, in_transform
 from anyrnn._trace import cache
 from anyrnn._trace.capture import Capture
 from anyrnn._watch.observe import AsCalled, stock_record
@@ -36,10 +36,10 @@ class _Known(NamedTuple):
 
 def plain_route(cell: Any, x: Any, state: Any, reverse: Any, batch_first: Any) -> Route | None:
     """For a call with no other options. None if it is not of this kind."""
-    if type(x) is not Tensor or not isinstance(cell, nn.RNNCellBase) or not is_stock(cell) or in_autocast():
+    if type(x) is not Tensor or not isinstance(cell, nn.RNNCellBase) or in_autocast() or in_transform():
         return None
     bound = BoundCell(cell, cell)
-    if type(reverse) is not bool or type(batch_first) is not bool or bound.has_initial_state:
+    if type(reverse) is not bool or type(batch_first) is not bool or not is_stock(cell) or bound.has_initial_state:
         return None
     leaves = [] if state is None else [*state] if type(state) is tuple else [state]
     record = stock_record(cell, 0)

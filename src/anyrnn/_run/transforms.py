@@ -19,7 +19,7 @@ from anyrnn._core.modes import suspended_transforms
 from anyrnn._run import autograd
 from anyrnn._run.autograd import Grads, WholeRun
 from anyrnn._run.route import kernels_take_transforms
-from anyrnn._torch import add_batch_dim, transform_stack, unwrap_batched, vmap_size
+from anyrnn._torch import add_batch_dim, in_transform, transform_stack, unwrap_batched, vmap_size
 
 Dims = Sequence[int | None]
 
@@ -35,7 +35,7 @@ def run_transformed(run: WholeRun, tensors: list[Tensor]) -> list[Tensor]:
     tensors, dims = map(list, zip(*[unwrap_batched(tensor, level) for tensor in tensors]))
     with suspended_transforms(1):
         if any(dim is not None for dim in dims[: run.weights_end]):
-            samples = [run_transformed(copy.copy(run), _sample(tensors, dims, index)) for index in range(size)]
+            samples = [run_transformed(copy.copy(run), sample) for sample in _samples(tensors, dims, size)]
             results, result_dims = _stacked(samples)
         else:
             results, result_dims = _as_rows(run, tensors, dims, size)
@@ -63,8 +63,16 @@ def _as_rows(run: WholeRun, tensors: list[Tensor], dims: Dims, size: int) -> tup
     return [result.unflatten(axis, (size, grid.rows)) for result, axis in zip(results, axes)], axes
 
 
-def _sample(tensors: Sequence[Any], dims: Dims, index: int) -> list[Any]:
-    return [tensor if dim is None else tensor.select(dim, index) for tensor, dim in zip(tensors, dims)]
+def _samples(tensors: Sequence[Any], dims: Dims, size: int) -> list[list[Any]]:
+    columns = [[tensor] * size if dim is None else tensor.unbind(dim) for tensor, dim in zip(tensors, dims)]
+    return list(map(list, zip(*columns)))
+
+
+def _applied(function: Any, tensors: Sequence[Any]) -> Any:
+    """`apply` would take as long as a small sample, and is needed only for a transform or a graph further out."""
+    if in_transform() or (torch.is_grad_enabled() and any(leaf is not None and leaf.requires_grad for leaf in tensors)):
+        return function.apply
+    return torch.no_grad()(function.forward)
 
 
 def _stacked(samples: Sequence[Sequence[Any]]) -> tuple[Any, Any]:
@@ -92,9 +100,9 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Any, sample: _Sample, *tensors: Tensor) -> Any:
-        sample.samples = [_Sample(sample.run) for _ in range(info.batch_size)]
-        parts = enumerate(sample.samples)
-        return _stacked([_Forward.apply(own, *_sample(tensors, dims[1:], at)) for at, own in parts])  # type: ignore[no-untyped-call]
+        size, apply = info.batch_size, _applied(_Forward, tensors)
+        sample.samples = [_Sample(sample.run) for _ in range(size)]
+        return _stacked([apply(own, *each) for own, each in zip(sample.samples, _samples(tensors, dims[1:], size))])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -132,8 +140,8 @@ class _Backward(torch.autograd.Function):
         """If only the gradients are mapped, as by `jacrev`, all samples have one tape."""
         was_mapped = any(dim is not None for dim in dims[1 : 1 + len(request.needed)])
         samples = request.sample.samples if was_mapped else [request.sample] * info.batch_size
-        parts = enumerate(_Request(sample, request.needed) for sample in samples)
-        return _stacked([_Backward.apply(own, *_sample(tensors, dims[1:], at)) for at, own in parts])  # type: ignore[no-untyped-call]
+        pairs, apply = zip(samples, _samples(tensors, dims[1:], info.batch_size)), _applied(_Backward, tensors)
+        return _stacked([apply(_Request(sample, request.needed), *each) for sample, each in pairs])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:

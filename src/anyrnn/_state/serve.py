@@ -5,6 +5,7 @@ it untouched for the ordinary way, which has the same arithmetic and all the err
 """
 
 import ctypes
+import operator
 from typing import Any
 
 import numpy as np
@@ -37,23 +38,13 @@ from anyrnn._watch.observe import observe
 MAX_SERVERS = 4  # for each of `forward` and `step`
 FEW_KEYS = 64  # Python's sets are faster than NumPy's sort
 
-_is_grad_enabled = torch.is_grad_enabled
+_is_grad_enabled, _requires_grad = torch.is_grad_enabled, operator.attrgetter("requires_grad")
 
 
 class Servers(list["Server"]):
     def __init__(self) -> None:
         super().__init__()
         self._offered: list[object] = []
-
-    def take(self, *arguments: Any) -> Any:
-        """As `Server.take`."""
-        if is_intercepted() or in_autocast():
-            return None
-        for server in self:
-            y = server.take(*arguments)
-            if y is not None:
-                return y
-        return None
 
     def offer(self, cell: Cell, bound: BoundCell, store: Store, route: Route | None, has_time: bool) -> None:
         """After a call that went the ordinary way."""
@@ -97,28 +88,38 @@ class Server:
         self._samples: tuple[Operands, Grid] | None = None
 
     def take(
-        self, cell: Cell, x: Any, keys: Any, starts: Any, context: Any, update: Any, lengths: Any, mask: Any
+        self, cell: Any, x: Any, keys: Any, starts: Any, context: Any, update: Any, lengths: Any, mask: Any
     ) -> Any:
         """None if the call must go the ordinary way."""
         if cell is not self._cell or (keys is None) is (self._keyless_rows is None) or _is_grad_enabled() != self._grad:
             return None
+        if is_intercepted() or in_autocast():
+            return None
         if self._is_bare:
-            if type(x) is not Tensor or context is not None:
+            if type(x) is not Tensor or context is not None or (self._grad and x.requires_grad):
                 return None
             leaves = [x]
         else:
             leaves = []
             if not (trees.matches(self._spec.x, x, leaves) and trees.matches(self._spec.context, context, leaves)):
                 return None
-        for leaf in leaves:
-            if leaf.is_nested or leaf.layout is not torch.strided or (self._grad and leaf.requires_grad):
+            if self._grad and True in map(_requires_grad, leaves):
                 return None
-        job = self._job
+        try:
+            shape = leaves[0].shape
+        except RuntimeError:  # it is nested
+            return None
+        job, guard = self._job, self._guard
         with self._store.lock:
             table = self._store.scope.get().table
-            if leaves[0].shape != job.shape and not self._resize(leaves[0].shape):
+            if shape != job.shape and not self._resize(shape):
                 return None
-            if not self._cell_is_as_it_was() or (table.version is not self._version and not self._point_at(table)):
+            if guard is None:
+                if not self._cell_is_as_it_was():
+                    return None
+            elif cell._bound is not self._bound or guard.version is not self._guard_version or (guard.checks and not guard.holds()):
+                return None
+            if table.version is not self._version and not self._point_at(table):
                 return None
             if table.connections or table.pending or not (update is False or update is self._may_write is True):
                 return None
@@ -166,10 +167,7 @@ class Server:
         return True
 
     def _cell_is_as_it_was(self) -> bool:
-        guard, job = self._guard, self._job
-        if guard is not None:
-            is_same = self._cell._bound is self._bound and guard.version is self._guard_version  # type: ignore[attr-defined]
-            return is_same and (not guard.checks or guard.holds())
+        job = self._job
         bound, capture = bind_cell(self._cell), self._capture
         if any(global_hooks) or bound.has_initial_state != self._has_initial_state:
             return False

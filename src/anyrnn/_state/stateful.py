@@ -92,34 +92,16 @@ class Stateful(nn.Module):
         context: Any = None,
     ) -> Any:
         """Takes a chunk `[T, B, ...]` of B distinct keys, by default `0..B-1`. The rest is as for `scan`."""
-        if not is_dynamo_compiling() and (servers := self._calls.chunk_servers):
-            y = servers.take(
-                self._modules.get("cell") or self.cell,
-                x,
-                keys,
-                starts,
-                context,
-                True,
-                lengths,
-                mask,
-            )
+        for server in () if is_dynamo_compiling() else self._calls.chunk_servers:
+            y = server.take(self._modules.get("cell") or self.cell, x, keys, starts, context, True, lengths, mask)
             if y is not None:
                 return y
         return self._calls.chunk(self.cell, x, keys, lengths=lengths, mask=mask, starts=starts, context=context)
 
     def step(self, x: Any, *, keys: Any = None, starts: Any = None, context: Any = None, update: bool = True) -> Any:
         """Takes events `[N, ...]`; a repeated key takes its own in order. With `update=False`, nothing is stored."""
-        if not is_dynamo_compiling() and (servers := self._calls.step_servers):
-            y = servers.take(
-                self._modules.get("cell") or self.cell,
-                x,
-                keys,
-                starts,
-                context,
-                update,
-                None,
-                None,
-            )
+        for server in () if is_dynamo_compiling() else self._calls.step_servers:
+            y = server.take(self._modules.get("cell") or self.cell, x, keys, starts, context, update, None, None)
             if y is not None:
                 return y
         return self._calls.step(self.cell, x, keys, starts, context, update)

@@ -67,7 +67,7 @@ class Arguments:
             extent = tensor.nbytes
         else:
             strides = tensor.stride()[:axes]
-            if not tensor[(slice(1),) * axes].is_contiguous():
+            if tensor.stride()[axes:] != (1,) and not tensor[(slice(1),) * axes].is_contiguous():
                 # What is only repeated over rows or steps, like the gradient of a sum, is copied once.
                 once = tuple(slice(None) if stride else slice(1) for stride in strides)
                 tensor = tensor[once].contiguous().expand(shape)

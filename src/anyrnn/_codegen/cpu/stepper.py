@@ -143,11 +143,13 @@ class StepJob:
         job, position = self._job, 0
         for place, shape, dtype, nbytes in self._inputs:
             leaf = inputs[position]
-            if leaf.shape != shape or leaf.dtype is not dtype or not leaf.is_cpu or leaf.is_neg():
+            try:
+                if leaf.shape != shape or leaf.dtype is not dtype or not leaf.is_cpu or leaf.is_neg():
+                    return None
+                leaf = inputs[position] = leaf if leaf.is_contiguous() else leaf.contiguous()
+                address, storage = leaf.data_ptr(), leaf.untyped_storage()
+            except RuntimeError:  # it is sparse or nested, which it would take longer to ask
                 return None
-            if not leaf.is_contiguous():
-                leaf = inputs[position] = leaf.contiguous()
-            address, storage = leaf.data_ptr(), leaf.untyped_storage()
             if not address or address + nbytes > storage.data_ptr() + storage.nbytes():
                 return None
             job[place], position = address, position + 1
