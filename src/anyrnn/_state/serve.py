@@ -117,7 +117,9 @@ class Server:
             if guard is None:
                 if not self._cell_is_as_it_was():
                     return None
-            elif cell._bound is not self._bound or guard.version is not self._guard_version or (guard.checks and not guard.holds()):
+            elif cell._bound is not self._bound or guard.version is not self._guard_version:  # noqa: SIM114
+                return None
+            elif guard.checks and not guard.holds():
                 return None
             if table.version is not self._version and not self._point_at(table):
                 return None
