@@ -65,7 +65,7 @@ class Servers(list["Server"]):
 class Server:
     """For one program. Every line of `take` is felt."""
 
-    def __init__(self, cell: Cell, bound: BoundCell, store: Store, route: Route, has_time: bool, form: Any) -> None:
+    def __init__(self, cell: Any, bound: BoundCell, store: Store, route: Route, has_time: bool, form: Any) -> None:
         call, _, executor, capture, record, weights, *_ = route
         assert executor and capture and record and isinstance(executor.core, CpuRunner)
         self.form, self._cell, self._bound, self._store, self._capture = form, cell, bound, store, capture
