@@ -103,6 +103,7 @@ decompositions = _needed("torch._decomp:decomposition_table", {})
 tree_leaves, tree_map, tree_map_only = (
     _needed(f"torch.utils._pytree:{name}") for name in ("tree_leaves", "tree_map", "tree_map_only")
 )
+pytree_nodes: dict[type, Any] = optional("torch.utils._pytree:SUPPORTED_NODES", {})
 OpOverload: Any = _needed("torch._ops:OpOverload")
 COMPOSITE_KEY = _needed("torch._C:DispatchKey.CompositeExplicitAutograd")
 CPU_KEY = _needed("torch._C:DispatchKey.CPU")

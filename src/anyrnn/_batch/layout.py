@@ -79,6 +79,9 @@ class Grid:
             return np.asarray(self.taken().sum(0, dtype=np.int64))
         return np.full(self.rows, self.steps, dtype=np.int64) if self.lengths is None else self.lengths
 
+    def counts_by_step(self) -> Integers:
+        return np.asarray(self.taken().sum(1, dtype=np.int64))
+
     def boundaries(self, start: int, end: int) -> list[Flags | None]:
         """`starts` and `detach` for these steps, as they act before their step in either direction.
 

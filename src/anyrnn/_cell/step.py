@@ -22,6 +22,8 @@ class StepSpec(NamedTuple):
     reveals_state: bool = False
     # The loop gives the cell all rows at every step, also those that do not take it.
     keeps_places: bool = False
+    # The call has a single row, which holds a whole batch.
+    is_one_row: bool = False
 
     def input_names(self) -> list[str]:
         return trees.paths(self.x, "x") + trees.paths(self.context, "context")

@@ -121,6 +121,8 @@ class Graph:
             source = self.pointwise("copy", source)
         elif _is_flat_cat(source) and (simpler := self._view_of_parts(source, layout)) is not None:
             return simpler
+        elif source.op == "cat" and (simpler := self._view_of_woven(source, layout)) is not None:
+            return simpler
         elif _is_outer_product(source) and not layout.is_dense and math.prod(layout.shape) == source.size:
             # Multiplying in the new order costs nothing, and transposing the product would.
             return self.pointwise("mul", *(self.view(arg, layout) for arg in source.args))
@@ -137,6 +139,14 @@ class Graph:
         if layout.is_dense and math.prod(layout.shape) < joined.size:
             return self.cat([self.view(*piece) for piece in pieces], 1, layout.shape)
         return None
+
+    def _view_of_woven(self, joined: Node, layout: Strides) -> Node | None:
+        """Of parts whose elements take turns, as those of complex numbers do."""
+        count = len(joined.args)
+        if any(part.size != joined.params for part in joined.args) or any(step % count for step in layout.strides):
+            return None
+        offset, part = divmod(layout.offset, count)
+        return self.view(joined.args[part], Strides(layout.shape, tuple(s // count for s in layout.strides), offset))
 
     def reshape(self, source: Node, shape: Sequence[int]) -> Node:
         return self.view(source, Strides.dense(shape))
@@ -156,6 +166,9 @@ class Graph:
     def reduce(self, op: str, axis: int, *args: Node) -> Node:
         shape = args[0].shape
         return self.add(op, args, axis, shape[:axis] + shape[axis + 1 :], args[0].dtype)
+
+    def reduce_all(self, op: str, node: Node) -> Node:
+        return self.reduce(op, 0, self.reshape(node, (node.size,))) if node.shape else node
 
     def running(self, op: str, axis: int, source: Node) -> Node:
         return self.add(op, [self.dense(source)], axis, source.shape, source.dtype)

@@ -32,7 +32,7 @@ from anyrnn._compiler.ir import (
 from anyrnn._compiler.ops import OPS
 from anyrnn._compiler.program import Interface, Program
 from anyrnn._compiler.views import Strides
-from anyrnn._core.errors import NotFusable
+from anyrnn._core.errors import NotFusable, OtherBranch
 from anyrnn._core.specs import RowSpec
 from anyrnn._torch import OpOverload
 
@@ -42,7 +42,7 @@ _RECORDS = {kind.__name__: kind for kind in (Argument, Check, Draw, Interface, N
 _DATACLASSES = {kind.__name__: kind for kind in (StepGraph, TorchCall)}
 _NAMED = {
     "torch.tensor": torch.tensor,
-    **{error.__name__: error for error in (IndexError, RuntimeError, ValueError, ZeroDivisionError)},
+    **{error.__name__: error for error in (IndexError, RuntimeError, ValueError, ZeroDivisionError, OtherBranch)},
     **{str(kind): kind for kind in Kind},
     **{
         str(value): value

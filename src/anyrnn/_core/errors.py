@@ -1,5 +1,6 @@
 """What anyrnn says: its exception, its warnings, its log, and the wording that messages share."""
 
+import dataclasses
 import logging
 import os
 import sys
@@ -14,6 +15,10 @@ class NotFusable(RuntimeError):
     """Raised by `backend="fused"` when a call cannot run as generated kernels. The message says why."""
 
     __module__ = "anyrnn"
+
+
+class OtherBranch(RuntimeError):
+    """A kernel has met data for which its step was not traced. The reference loop knows what that leads to."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -40,6 +45,9 @@ def sketch(tree: Any) -> str:
         return f"({', '.join(map(sketch, tree))})"
     if isinstance(tree, dict):
         return f"{{{', '.join(f'{key!r}: {sketch(item)}' for key, item in tree.items())}}}"
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        fields = [f"{field.name}={sketch(getattr(tree, field.name, None))}" for field in dataclasses.fields(tree)]
+        return f"{type(tree).__name__}({', '.join(fields)})"
     return "None" if tree is None else type(tree).__name__
 
 

@@ -1,9 +1,10 @@
-"""Nested tuples, lists, named tuples and dicts of tensors, as a flat list and a hashable structure.
+"""Tensors in tuples, lists, dicts, dataclasses and torch's pytree nodes, as a flat list and a hashable structure.
 
 torch's own pytree is private, several times slower, and strict about tuple types and dict order,
 which a state and the cell's next state need not share.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from types import NoneType
@@ -12,11 +13,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyrnn._torch import pytree_nodes
+
 
 class Structure(NamedTuple):
     kind: Any  # a type
     keys: tuple[Any, ...] = ()
     children: tuple["Structure", ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Context:
+    """The one key of a pytree node. It need not have a hash."""
+
+    value: Any = dataclasses.field(hash=False)
 
 
 MAX_DEPTH = 32
@@ -49,10 +59,28 @@ def _flatten(tree: Any, leaves: list[Tensor], name: str, depth: int) -> Structur
         kind = dict if isinstance(tree, defaultdict) else type(tree)
         children = [_flatten(item, leaves, name, depth + 1) for item in tree.values()]
         return Structure(kind, tuple(tree), tuple(children))
+    if opened := _opened(tree):
+        return Structure(type(tree), opened[0], tuple([_flatten(item, leaves, name, depth + 1) for item in opened[1]]))
     raise TypeError(
-        f"{name} must be a tensor, or a tuple, named tuple or dict of tensors, but holds a value of type "
+        f"{name} must be a tensor, or a tuple, dict, dataclass or pytree of tensors, but holds a value of type "
         f"{type(tree).__name__}; convert it with torch.as_tensor"
     )
+
+
+def _opened(tree: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
+    """The keys and the items of an object that is no tuple, list or dict."""
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        names = tuple([field.name for field in dataclasses.fields(tree)])
+        return names, [getattr(tree, name) for name in names]
+    if type(tree) in pytree_nodes:
+        items, context = pytree_nodes[type(tree)].flatten_fn(tree)
+        return (_Context(context),), list(items)
+    return None
+
+
+def field_names(structure: Structure) -> tuple[str, ...] | None:
+    is_dataclass = dataclasses.is_dataclass(structure.kind) and not issubclass(structure.kind, (tuple, list, dict))
+    return structure.keys if is_dataclass else getattr(structure.kind, "_fields", None)
 
 
 def flatten_like(structure: Structure, tree: Any) -> list[Tensor] | None:
@@ -66,7 +94,13 @@ def flatten_like(structure: Structure, tree: Any) -> list[Tensor] | None:
         if not isinstance(tree, dict) or tree.keys() != set(keys):
             return None
         tree = [tree[key] for key in keys]
-    elif not isinstance(tree, (tuple, list)) or len(tree) != len(children):
+    elif not isinstance(tree, (tuple, list)):
+        # A state that has been loaded from a file has tuples in place of its classes.
+        opened = None if isinstance(tree, dict) else _opened(tree)
+        if opened is None or (keys and (type(tree), opened[0]) != (kind, keys)):
+            return None
+        tree = opened[1]
+    if len(tree) != len(children):
         return None
     leaves = []
     for child, item in zip(children, tree):
@@ -87,9 +121,13 @@ def matches(structure: Structure, tree: Any, leaves: list[Tensor]) -> bool:
     if kind is Tensor:
         leaves.append(tree)
     elif tree is not None:
-        if len(tree) != len(children) or (keys and tuple(tree) != keys):
+        if isinstance(tree, dict):
+            names, items = tuple(tree), tree.values()
+        else:
+            names, items = ((), tree) if isinstance(tree, (tuple, list)) else _opened(tree)  # type: ignore[misc]
+        if len(items) != len(children) or names != keys:
             return False
-        for child, item in zip(children, tree.values() if keys else tree):
+        for child, item in zip(children, items):
             if child is LEAF and type(item) is Tensor:
                 leaves.append(item)
             elif not matches(child, item, leaves):
@@ -117,18 +155,29 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
         return tuple(items)
     if issubclass(kind, dict):
         return kind(dict(zip(structure.keys, items)))
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    if issubclass(kind, (tuple, list)):
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    if not dataclasses.is_dataclass(kind):
+        return pytree_nodes[kind].unflatten_fn(items, structure.keys[0].value)
+    made = object.__new__(structure.kind)  # its `__post_init__` has run on these values already
+    for name, item in zip(structure.keys, items):
+        object.__setattr__(made, name, item)
+    return made
 
 
 def paths(structure: Structure, name: str) -> list[str]:
     """How a user would write each leaf: `state[0]`, `x['obs']`, `state.h`."""
     if structure.kind is Tensor:
         return [name]
-    if hasattr(structure.kind, "_fields"):
-        steps = [f".{field}" for field in structure.kind._fields]
+    if (fields := field_names(structure)) is not None:
+        steps = [f".{field}" for field in fields]
     else:
-        steps = [f"[{key!r}]" for key in structure.keys or range(len(structure.children))]
+        steps = [f"[{key!r}]" for key in keys_of(structure)]
     return [path for step, child in zip(steps, structure.children) for path in paths(child, name + step)]
+
+
+def keys_of(structure: Structure) -> Iterable[Any]:
+    return structure.keys if issubclass(structure.kind, dict) else range(len(structure.children))
 
 
 def tensors_in(value: Any) -> list[Tensor]:

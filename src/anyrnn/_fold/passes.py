@@ -21,8 +21,7 @@ from anyrnn._rerun.repeated import digest, require_repeated
 from anyrnn._rerun.replayer import Replayer
 from anyrnn._run.autograd import dense
 from anyrnn._run.bound_cell import bind_cell
-from anyrnn._run.execute import follow, run
-from anyrnn._run.route import choose
+from anyrnn._run.execute import run, run_quietly
 from anyrnn._state.columns import Columns, describe_rows, put, take
 from anyrnn._state.fit import fitted_columns, require_storable, require_zero_start
 from anyrnn._state.keys import into_rows, read_keys
@@ -109,7 +108,7 @@ class Replay:
     def _again(self, model: Any, record: Record) -> Outcome:
         bound = bind_cell(model.cell)
         return advance(
-            model, bound, record, encoded(model, record), self._like, lambda call: follow(choose(call, self._backend))
+            model, bound, record, encoded(model, record), self._like, lambda call: run_quietly(call, self._backend)
         )
 
     def gradients(self, upstream: list[Tensor | None], keys: int) -> list[Tensor | None]:

@@ -29,11 +29,9 @@ from anyrnn._core.no_dynamo import break_graph
 from anyrnn._core.specs import RowSpec, Sampler
 from anyrnn._core.trees import LEAF, NOTHING, Structure
 from anyrnn._graph.op import op_for
-from anyrnn._graph.request import Request, made_up_call, op_call, spec_of
+from anyrnn._graph.request import Request, capture_of, made_up_call, op_call, spec_of
 from anyrnn._graph.subgraphs import SubgraphCell, step_argument, step_results
 from anyrnn._run.bound_cell import BoundCell, FrozenBase, bind_cell
-from anyrnn._run.lookup import look_up
-from anyrnn._trace.cache import TraceCache
 from anyrnn._watch.zeros import find_zero_state
 
 comptime, wrap = _torch.optional(_torch.COMPTIME), _torch.optional(_torch.WRAP)
@@ -240,7 +238,7 @@ def _replace(node: Any, cell: SubgraphCell) -> None:
     call = made_up_call(BoundCell(step, step), form, groups, counts[-1] if len(counts) > len(ROW_COUNTS) else 0)
     if from_none:
         find_zero_state(step, form._replace(state=NOTHING), [leaf[0] for leaf in call.operands.inputs], restarts=True)
-    _, record, capture = look_up(call, "fused", TraceCache())
+    record, capture = capture_of(call)
     interface, samples = capture.program.interface, capture.weights(record)
     if [spec.dtype for spec in interface.outputs + interface.state] != [leaf.dtype for leaf in _value_of(node)]:
         raise NotFusable("the dtypes of its results change from the first step to the next; begin with the later ones")

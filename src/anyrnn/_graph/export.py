@@ -12,12 +12,10 @@ from anyrnn._core import trees
 from anyrnn._core.errors import NotFusable
 from anyrnn._core.modes import has_values, isolated, outside_tracers
 from anyrnn._graph.op import op_for
-from anyrnn._graph.request import Request, made_up_call, op_call, spec_of
+from anyrnn._graph.request import Request, capture_of, made_up_call, op_call, spec_of
 from anyrnn._run.arguments import Call
 from anyrnn._run.bound_cell import BoundCell
-from anyrnn._run.lookup import look_up
 from anyrnn._torch import count_dispatch_modes, is_fake_mode_active, is_tracing, missing
-from anyrnn._trace.cache import TraceCache
 from anyrnn._watch.derived import with_weights_derived
 from anyrnn._watch.observe import observe
 from anyrnn._watch.stand_ins import StandIns
@@ -74,7 +72,7 @@ def _record(bound: BoundCell, request: Request, state: Any) -> tuple[Any, Any]:
             groups.append([(spec_of(leaf, 1), True) for leaf in leaves])
             call = made_up_call(plain, form._replace(state=structure), groups, rows)
         with isolated(grad or _ops_of(call, True) == _ops_of(call, False)):
-            _, record, capture = look_up(call, "fused", TraceCache())
+            record, capture = capture_of(call)
             samples = capture.weights(record)
         tensors = [*map(stand_ins.original, samples), *sequences, *constants, *leaves, *starts_from]
         arguments = op_call(capture.program, samples, tensors, flags, request.settings(), False, is_numbered)

@@ -17,12 +17,17 @@ from anyrnn._cell.step import StepSpec
 from anyrnn._compiler.program import Program
 from anyrnn._compiler.serialize import to_text
 from anyrnn._core import trees
+from anyrnn._core.errors import NotFusable
 from anyrnn._core.specs import RowSpec, Sampler
 from anyrnn._core.trees import Structure
 from anyrnn._graph.op import OpCall
 from anyrnn._run.arguments import Call, read_backend, read_memory, read_switch
 from anyrnn._run.bound_cell import BoundCell
+from anyrnn._run.lookup import look_up
 from anyrnn._run.route import choose_executor
+from anyrnn._trace.cache import TraceCache
+from anyrnn._trace.capture import Capture
+from anyrnn._watch.watch import Record
 
 STEPS = 2  # of the made-up call that a step is traced on
 
@@ -81,6 +86,14 @@ def made_up_call(
     sequences = [made_up(*pair, STEPS) for pair in groups[0]]
     context, state = ([made_up(*pair) for pair in group] for group in groups[1:])
     return Call(bound.owner, bound.cell, None, form, Operands.of(sequences, context, state, []), Grid(STEPS, count))
+
+
+def capture_of(call: Call) -> tuple[Record, Capture]:
+    """Its weights may be made up, and will change, so nothing may follow from their values."""
+    _, record, capture = look_up(call, "fused", TraceCache())
+    if record.log.answers:
+        raise NotFusable("it reads a tensor's values, with .item(), an `if` or a mask")
+    return record, capture
 
 
 def spec_of(leaf: Tensor, leading: int) -> RowSpec:

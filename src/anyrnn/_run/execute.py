@@ -14,9 +14,11 @@ from anyrnn._batch.operands import Operands, first_tokens
 from anyrnn._cell.function import name_of
 from anyrnn._cell.step import StepResult
 from anyrnn._cell.stock import Direction, is_stock, mappable
-from anyrnn._core.errors import logger, warn
+from anyrnn._core.errors import OtherBranch, logger, warn
+from anyrnn._core.generators import get_draws, set_draws
 from anyrnn._core.modes import is_transformed
 from anyrnn._run import autograd
+from anyrnn._run.adapters import first_and_rest, joined_in_time
 from anyrnn._run.arguments import Call
 from anyrnn._run.autograd import CallTensors, Loop, WholeRun
 from anyrnn._run.checkpoint.bounded import run_bounded
@@ -24,7 +26,7 @@ from anyrnn._run.checkpoint.compiled import CompiledEngine
 from anyrnn._run.checkpoint.looped import LoopEngine
 from anyrnn._run.lookup import with_idle_weights
 from anyrnn._run.reference import run_reference
-from anyrnn._run.route import Route, choose
+from anyrnn._run.route import OTHER_BRANCH, Route, choose, may_peel
 from anyrnn._run.transforms import run_transformed
 from anyrnn._torch import in_transform
 from anyrnn._trace.cache import notes_on
@@ -32,13 +34,16 @@ from anyrnn._trace.capture import Capture
 from anyrnn._watch.observe import AsCalled
 from anyrnn._watch.places import must_keep_places
 
+# After a kernel's check has failed, so many calls take the loop.
+PAUSE_CALLS = 16
+
 
 def run(call: Call, backend: str) -> StepResult:
     return run_route(choose(call, backend), backend)
 
 
 def run_route(route: Route, backend: str) -> StepResult:
-    stepped = follow(route)
+    stepped, route = _follow(route, backend)
     if get_worker_info() and any(leaf.requires_grad for leaf in stepped.outputs + stepped.state):
         require_outside_worker()
     # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
@@ -52,6 +57,10 @@ def run_route(route: Route, backend: str) -> StepResult:
     return stepped
 
 
+def run_quietly(call: Call, backend: str) -> StepResult:
+    return _follow(choose(call, backend), backend)[0]
+
+
 def _warn_once(cell: nn.Module, message: str) -> None:
     notes = notes_on(cell)
     if not notes.warned:
@@ -59,25 +68,56 @@ def _warn_once(cell: nn.Module, message: str) -> None:
         warn(message)
 
 
-def follow(route: Route) -> StepResult:
-    """Without a warning."""
+def _follow(route: Route, backend: str) -> tuple[StepResult, Route]:
+    """With the route that most steps have taken."""
     call = route.call
     if logger.isEnabledFor(logging.DEBUG):
-        way = route.executor.core.name if route.executor else "reference"
+        way = route.executor.core.name if route.executor else "the first step apart" if route.peels else "reference"
         reason = f", because {route.reason}" if route.reason else ""
         logger.debug("route of %s, %d steps of %d rows: %s%s", name_of(call.owner), *call.layout.shape, way, reason)
-    if route.executor:
-        stepped = _run_compiled(route)
+    if route.peels:
+        first, rest = first_and_rest(with_idle_weights(call, None))
+        begun = _run_loop(first)
+        stepped, route = _follow(choose(rest(begun.state), backend), backend)
+        stepped = joined_in_time(call.layout, begun, stepped)
+    elif route.executor:
+        device = route.executor.program.device
+        draws = get_draws(device) if route.executor.noise else None
+        try:
+            stepped = _run_compiled(route)
+        except OtherBranch:
+            if draws is not None:
+                set_draws(device, draws)
+        else:
+            return _validated(route.finish(stepped) if route.finish else stepped, call), route
+        return _after_other_branch(route, backend)
     else:
         with mappable():
             stepped = _run_loop(with_idle_weights(call, None))
+    return _validated(stepped, call), route
+
+
+def _validated(stepped: StepResult, call: Call) -> StepResult:
     if isinstance(call.layout, DeviceGrid):  # last, so that the device has work while the host waits
         call.layout.require_valid()
     return stepped
 
 
+def _after_other_branch(route: Route, backend: str) -> tuple[StepResult, Route]:
+    """Often it is only the first step that goes another way."""
+    call = route.original or route.call
+    notes = notes_on(call.owner)
+    if route.record and route.record.log.answers and may_peel(call):
+        found = _follow(Route(call, None, peels=True), backend)
+        notes.first_differs = found[1].executor is not None
+        return found
+    found = _follow(Route(call, OTHER_BRANCH), backend)
+    notes.pause = PAUSE_CALLS
+    return found
+
+
 def _run_compiled(route: Route) -> StepResult:
-    call, _, executor, capture, _, weights, called, _ = route
+    call, _, executor, capture, _, weights, called, *_ = route
     assert executor is not None and capture is not None
     operands, layout = call.operands, call.layout
     loop: Loop | None = None

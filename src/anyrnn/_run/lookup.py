@@ -1,20 +1,23 @@
 """From a call to the capture that computes its step: watches the cell, and looks its record up."""
 
 import dataclasses
+import functools
 import time
 from typing import Any
 
 import torch
 from torch import nn
 
-from anyrnn._batch.operands import KEYED_ROWS, ROWS
+from anyrnn._batch.operands import KEYED_ROWS, ROWS, first_tokens
 from anyrnn._cell.function import FunctionCell, name_of
 from anyrnn._cell.reach import trained_by
 from anyrnn._cell.stock import Direction, Stack, is_stock
+from anyrnn._compiler.program import Program
 from anyrnn._core.errors import NotFusable, logger
 from anyrnn._core.modes import autocast_dtype, find_obstacle, find_unplain
 from anyrnn._core.specs import RowSpec
 from anyrnn._run.arguments import Call
+from anyrnn._run.executor import bind
 from anyrnn._run.reference import tie
 from anyrnn._torch import is_caching
 from anyrnn._trace import cache
@@ -23,16 +26,24 @@ from anyrnn._trace.capture import Capture, capture
 from anyrnn._trace.trace import Signature
 from anyrnn._watch.derived import with_weights_derived
 from anyrnn._watch.observe import observe, stock_record
-from anyrnn._watch.watch import PLAINLY, Record, Watching
+from anyrnn._watch.watch import PLAINLY, Record, Watching, refused
 
 MAX_KINDS = 1024  # of call, for each frozen cell
+
+
+class Unwatchable(NotFusable):
+    """The watched step itself shows why."""
+
+    def __init__(self, obstacle: str, record: Record) -> None:
+        super().__init__(obstacle)
+        self.record = record
 
 
 def look_up(call: Call, backend: str, traces: TraceCache | None = None) -> tuple[Call, Record, Capture]:
     """With the call to run, which may hold a copy of the cell. Raises `NotFusable` if only the loop can run it."""
     operands, device = call.operands, call.operands.inputs[0].device
     if obstacle := find_obstacle(operands.inputs + operands.state + operands.initial, device):
-        raise NotFusable(obstacle)
+        raise Unwatchable(obstacle, refused(obstacle))
     if call.guard:
         kind = _kind_of(call)
         if (known := call.guard.captures.get(kind)) is not None:
@@ -42,7 +53,7 @@ def look_up(call: Call, backend: str, traces: TraceCache | None = None) -> tuple
     else:
         call, record = _with_record(call, backend)
     if obstacle := record.obstacle or find_unplain(record.weights):
-        raise NotFusable(obstacle)
+        raise Unwatchable(obstacle, record)
     if not call.guard or not call.guard.admit(record):
         call = with_idle_weights(call, record)
         return call, record, _capture_of(call, record, backend, traces or cache.traces)
@@ -139,7 +150,8 @@ def _capture_of(call: Call, record: Record, backend: str, traces: TraceCache) ->
         name, began = name_of(call.owner), time.perf_counter()
         cause = f"{len(free)} of its numbers change" if free else traces.why_new(record)
         try:
-            made = capture(call.cell, real, signature, free)
+            tokens = functools.partial(first_tokens, call.operands.inputs, call.operands.state, call.layout)
+            made = capture(call.cell, real, signature, free, tokens, _has_kernels)
         except NotFusable as refusal:
             logger.info("trace of %s, because %s: refused, because %s", name, cause, refusal)
             raise
@@ -148,6 +160,14 @@ def _capture_of(call: Call, record: Record, backend: str, traces: TraceCache) ->
         return made
 
     return traces.add(record, signature, make)
+
+
+def _has_kernels(program: Program) -> bool:
+    try:
+        bind(program, "fused")
+    except NotFusable:
+        return False
+    return True
 
 
 def _signature(call: Call, record: Record) -> Signature:

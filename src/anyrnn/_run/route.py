@@ -24,12 +24,16 @@ from anyrnn._compiler.program import Program
 from anyrnn._core.devices import CPU
 from anyrnn._core.errors import NotFusable
 from anyrnn._core.modes import is_trial, suspended_transforms, transforms
+from anyrnn._run import adapters
+from anyrnn._run.adapters import Adapted, Finish
 from anyrnn._run.arguments import KERNELS_ONLY, Call
 from anyrnn._run.executor import Executor, bind
-from anyrnn._run.lookup import look_up, with_idle_weights
+from anyrnn._run.lookup import Unwatchable, look_up, with_idle_weights
 from anyrnn._run.verify import find_fault
 from anyrnn._torch import in_forward_mode, in_transform, missing
+from anyrnn._trace.cache import CALLS_PER_RETRACE, notes_on
 from anyrnn._trace.capture import Capture
+from anyrnn._trace.trace import TAKES_COMPLEX
 from anyrnn._watch.derived import with_weights_derived
 from anyrnn._watch.observe import AsCalled
 from anyrnn._watch.probe import check_fit
@@ -37,6 +41,7 @@ from anyrnn._watch.snapshot import Irreversible
 from anyrnn._watch.stand_ins import StandIns
 from anyrnn._watch.watch import Record
 
+OTHER_BRANCH = "a check on its data does not go the same way at every step and in every row"
 ONE_STEP = "the call has one step, which is over as soon as it has been watched"
 
 # A launch at every step costs about what so many ops do in the loop.
@@ -58,10 +63,14 @@ class Route(NamedTuple):
     weights: Sequence[Tensor] = ()
     called: AsCalled | None = None  # where there will be a backward
     is_fault: bool = False  # the reason is that kernels failed their check
+    finish: Finish | None = None  # gives the results of `original`, which `call` has been adapted from
+    original: Call | None = None
+    peels: bool = False  # the first step runs in the loop, and the rest gets a route of its own
 
     @property
     def is_slow(self) -> bool:
-        return (self.executor is None or self.is_fault) and self.reason is not ONE_STEP and not is_trial()
+        is_loop = self.executor is None and not self.peels
+        return (is_loop or self.is_fault) and self.reason is not ONE_STEP and not is_trial()
 
 
 def choose(call: Call, backend: str) -> Route:
@@ -73,7 +82,7 @@ def choose(call: Call, backend: str) -> Route:
     try:
         if in_transform() and kernels_take_transforms() and isinstance(call.layout, Grid):
             return _under_transforms(call, backend)
-        return _compiled(call, backend)
+        return _adapted(call, backend)
     except NotFusable as refusal:
         reason = str(refusal)
     if backend == "auto":
@@ -81,6 +90,71 @@ def choose(call: Call, backend: str) -> Route:
     with contextlib.suppress(Irreversible):
         check_fit(call.cell, call.form, call.operands, call.layout)
     raise NotFusable(f'{name_of(call.cell)} cannot be fused, because {reason}. Use backend="auto" to run it anyway.')
+
+
+def may_peel(call: Call) -> bool:
+    return isinstance(call.layout, Grid) and call.layout.steps > 1 and not call.is_remainder and not in_transform()
+
+
+def _adapted(call: Call, backend: str) -> Route:
+    """The call as it is if that fuses, and otherwise as an adapter rewrites it."""
+    notes, operands, grid = notes_on(call.owner), call.operands, call.layout
+    if notes.pause and backend == "auto":
+        notes.pause -= 1
+        raise NotFusable(OTHER_BRANCH)
+    if notes.first_differs and may_peel(call):
+        return Route(call, None, peels=True)
+    try:
+        if not any(leaf.is_complex() for leaf in operands.inputs + operands.state):
+            return _compiled(call, backend)
+        refusal = NotFusable(TAKES_COMPLEX)
+    except NotFusable as why:
+        refusal = why.with_traceback(None)
+    if isinstance(refusal, Unwatchable) and not (refusal.record.attributes or refusal.record.first_differs):
+        raise refusal
+
+    adapted = Adapted(with_idle_weights(call, None))
+
+    def attempt(adapted: Adapted) -> Route:
+        return _compiled(adapted.call, backend)._replace(finish=adapted.finish, original=call)
+
+    if TAKES_COMPLEX in str(refusal):
+        try:
+            return attempt(adapted := adapters.on_real_parts(adapted))
+        except NotFusable as why:
+            refusal = why.with_traceback(None)
+    if not isinstance(grid, Grid) or call.keyed or not grid.counts().any():
+        raise refusal
+
+    replaced: list[Tensor] = []
+    if isinstance(refusal, Unwatchable):
+        attributes = refusal.record.attributes
+        carrying = adapters.carrying(adapted, attributes) if attributes else None
+        if carrying is None:
+            if (attributes or refusal.record.first_differs) and may_peel(call):
+                return Route(call, None, peels=True)
+            raise refusal
+        adapted, replaced = carrying, [each.table[each.key] for each in attributes if each.in_place]
+        if adapters.suits_rows(adapted, attributes):
+            with contextlib.suppress(NotFusable):
+                return attempt(adapted)
+
+    # A single row would leave a GPU idle, and on the staged backend it has nothing over the loop.
+    if notes.one_row_pause and backend == "auto":
+        notes.one_row_pause -= 1
+    elif backend in ("auto", "fused") and operands.inputs[0].is_cpu and grid.counts().min() == grid.steps:
+        with contextlib.suppress(NotFusable):
+            route = attempt(adapters.as_one_row(adapted))
+            # A tensor that is written to may have a second name, which would not see that.
+            if route.reason is None and not _share_memory(route.weights, replaced):
+                return route
+        notes.one_row_pause = CALLS_PER_RETRACE
+    raise refusal
+
+
+def _share_memory(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    addresses = {leaf.untyped_storage().data_ptr() for leaf in second}
+    return bool(second) and any(leaf.untyped_storage().data_ptr() in addresses for leaf in first)
 
 
 def _is_one_step(call: Call) -> bool:
@@ -124,6 +198,8 @@ def _under_transforms(call: Call, backend: str) -> Route:
                 raise
             # It may read a wrapped tensor that its code was not yet known to name.
             route = _compiled(dataclasses.replace(plain, cell=stand_ins.cell(call.cell, always=True)), backend)
+    if route.record and route.record.log.answers:
+        raise NotFusable("it reads a tensor's values under a torch.func transform")
     if route.executor and route.executor.noise and "Vmap" in transforms():
         raise NotFusable("it draws random numbers under vmap")
     return route._replace(call=call, weights=list(map(stand_ins.original, route.weights)))

@@ -97,7 +97,7 @@ class Advance:
         call.may_be_served = not self._grad
         route = self.route = choose(call, self._policy.backend)
         stepped = run_route(route, self._policy.backend)
-        is_pure = route.capture is not None and not route.capture.program.step.noise
+        is_pure = route.capture is not None and not route.capture.program.step.noise and not route.finish
         if (
             self._replays and not is_pure and all(value_of(leaf) is not None for leaf in stepped.state)
         ):  # vmap allows no comparison

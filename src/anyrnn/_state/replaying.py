@@ -15,8 +15,7 @@ from anyrnn._core.compare import all_close, rounding_of
 from anyrnn._core.modes import autocast_dtype, isolated
 from anyrnn._core.specs import RowSpec, Sampler
 from anyrnn._run.arguments import Call
-from anyrnn._run.execute import follow
-from anyrnn._run.route import choose
+from anyrnn._run.execute import run_quietly
 from anyrnn._trace.cache import notes_on
 from anyrnn._watch.holders import Kind
 from anyrnn._watch.probe import MISFITS, some_tokens
@@ -51,7 +50,7 @@ def states_at(call: Call, backend: str, places: Places) -> list[Tensor]:
     for start in range(0, timeline.steps, stride):
         segment = timeline.segment(start, start + stride)
         piece = Operands(segment.take(operands.inputs), state, operands.initial)
-        stepped = follow(choose(dataclasses.replace(call, form=form, operands=piece, layout=segment.alone()), backend))
+        stepped = run_quietly(dataclasses.replace(call, form=form, operands=piece, layout=segment.alone()), backend)
         state, began_from = stepped.state, without_revealed(stepped)[1]
         if isinstance(segment.layout, Grid):
             wanted = np.flatnonzero((times >= segment.times.start) & (times < segment.times.stop))

@@ -191,8 +191,8 @@ def to_plain(structure: Structure) -> Any:
             "items": items,
             "keys": [str.__str__(key) if isinstance(key, str) else int(key) for key in structure.keys],
         }
-    if hasattr(structure.kind, "_fields"):
-        return {"items": items, "fields": list(structure.kind._fields)}
+    if (fields := trees.field_names(structure)) is not None:
+        return {"items": items, "fields": list(fields)}
     return {"items": items}
 
 

@@ -19,8 +19,7 @@ from anyrnn._core.generators import devices_of, drawing_again, random_state
 from anyrnn._core.modes import isolated
 from anyrnn._run.arguments import Call, read_call
 from anyrnn._run.bound_cell import Cell
-from anyrnn._run.execute import follow
-from anyrnn._run.route import choose
+from anyrnn._run.execute import run_quietly
 from anyrnn._torch import uncached
 from anyrnn._watch.probe import check_fit
 from anyrnn._watch.sandbox import Sandbox
@@ -95,7 +94,7 @@ def _results(call: Call, backend: str, wide: bool, nudge: int = 0) -> Results:
     with _undone(cell):
         copy = dataclasses.replace(call, cell=cell, operands=operands, guard=None, record=None, skips_initial=False)
         with _InFloat64() if wide else contextlib.nullcontext():
-            stepped = follow(choose(copy, backend))
+            stepped = run_quietly(copy, backend)
         values = stepped.outputs + stepped.state
         generator = torch.Generator().manual_seed(0)
         # bfloat16 numbers are exact in every precision that the runs may have.

@@ -11,10 +11,14 @@ from anyrnn._codegen.triton.runner import TritonRunner
 from anyrnn._compiler.hoist import Hoisted
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
+from anyrnn._run.adapters import first_and_rest
 from anyrnn._run.arguments import read_call
 from anyrnn._run.bound_cell import Cell
+from anyrnn._run.reference import run_reference
 from anyrnn._run.route import choose
 from anyrnn._watch.probe import check_fit
+from anyrnn._watch.record import Recording
+from anyrnn._watch.sandbox import Sandbox, recorded
 from anyrnn._watch.snapshot import Irreversible
 
 _TITLES = {
@@ -62,7 +66,14 @@ def explain(cell: Cell, x: Any, state: Any = None, **options: Any) -> Explanatio
     ('fused', None)
     """
     call = read_call(cell, x, state, **options)
-    call, reason, executor, capture, record, *_ = choose(call, options.get("backend", "auto"))
+    route = choose(call, backend := options.get("backend", "auto"))
+    if route.peels:
+        first, rest = first_and_rest(call)
+        with Sandbox(call.cell) as sandbox:
+            with recorded(Recording(), sandbox.snapshot), sandbox.snapshot.learning():
+                state = run_reference(first.cell, first.form, first.operands, first.layout).state
+            route = choose(rest(state), backend)
+    call, reason, executor, capture, record, *_ = route
     name = name_of(call.cell)
     if executor is None or capture is None or record is None:
         with contextlib.suppress(Irreversible):

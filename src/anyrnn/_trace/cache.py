@@ -168,6 +168,9 @@ class CellNotes:
     warned: bool = False
     effects: tuple[int, str] | None = None  # as `Watching.avoid` takes them
     calls: int = 0
+    first_differs: bool = False  # a branch on its data has gone another way after the first step
+    pause: int = 0  # so many calls take the loop, since one has had to
+    one_row_pause: int = 0  # so many are not tried as one row
     reads_all: Hashable = None  # a record that reads every weight that `initial_state` names
     repeatable: int | None = None  # the fingerprint of the settings under which history could replay it
 

@@ -1,29 +1,38 @@
 """A cell, its record and a signature become a program, or a reason why not."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anyrnn._batch.operands import ROWS
+from anyrnn._batch.operands import ROWS, Tokens
 from anyrnn._cell.step import take_step
-from anyrnn._compiler.ir import Node, StepGraph, ancestors
+from anyrnn._compiler.ir import Check, Node, StepGraph, ancestors
 from anyrnn._compiler.program import Interface, Program
-from anyrnn._core.errors import NotFusable, first_line
+from anyrnn._compiler.views import Strides
+from anyrnn._core.devices import CPU
+from anyrnn._core.errors import NotFusable, OtherBranch, first_line
 from anyrnn._core.modes import isolated
-from anyrnn._core.specs import RowSpec, Sampler, with_fitting_integers
+from anyrnn._core.specs import RowSpec, with_fitting_integers
 from anyrnn._core.trees import Structure
-from anyrnn._trace.crosscheck import crosscheck
+from anyrnn._trace.crosscheck import Examples, Unfit, crosscheck
 from anyrnn._trace.numbers import Derived
+from anyrnn._trace.respelled import RESPELLED
 from anyrnn._trace.trace import Signature, Trace, trace
-from anyrnn._watch.record import Log
+from anyrnn._watch.record import Log, Recording
 from anyrnn._watch.sandbox import trial
 from anyrnn._watch.watch import Record
 
 # Numbers of rows to trace on: odd and even, and unlikely to divide any width.
 _ROW_COUNTS = (2003, 2 * 997, 2011, 2 * 991, 2017, 2 * 983)
+_NO_SIZE = (1 << 61) - 1
+_OTHER_BRANCH = (
+    "anyrnn's kernel has met data that its step was not traced for, such as a singular matrix or a NaN to sort; "
+    "outside a compiled or exported graph, the call would take the plain loop. That is"
+)
 _CASTS = frozenset(
     getattr(Tensor, name)
     for name in "to cpu cuda bool byte char short int long half bfloat16 float double".split()  # noqa: SIM905
@@ -38,6 +47,7 @@ class Capture:
     tensors_read: tuple[int, ...]  # positions among a record's weights
     derived: tuple[Derived, ...]  # further weights, from its numbers
     by_rows: dict[int, int]  # the positions of its numbers that are multiples of the rows, with their factors
+    has_respelled: bool = False
 
     def weights(self, record: Record) -> list[Tensor]:
         """In the order that the program takes them."""
@@ -45,20 +55,57 @@ class Capture:
         return [log.weights[at] for at in self.tensors_read] + [derived.tensor(log.numbers) for derived in self.derived]
 
 
-def capture(cell: nn.Module, record: Record, signature: Signature, free: Sequence[int]) -> Capture:
-    """`free` are the positions of the numbers that are to be arguments."""
+def capture(
+    cell: nn.Module,
+    record: Record,
+    signature: Signature,
+    free: Sequence[int],
+    tokens: Callable[[], Tokens | None],
+    has_kernels: Callable[[Program], bool],
+) -> Capture:
+    """`free` are the positions of the numbers that are to be arguments. `tokens` gives the call's first step.
+
+    Torch's own convolutions and the like are written out in other ops only if the step then `has_kernels`.
+    """
+    respells = signature.inputs[0].device == CPU and any(op[0] in RESPELLED for op in record.log.ops)
+    for respelling in (True, False) if respells and not signature.form.is_one_row else (respells,):
+        is_last = not respelling or signature.form.is_one_row
+        try:
+            try:
+                made = _capture(cell, record, signature, free, None, respelling)
+            except Unfit:
+                if (real := tokens()) is None:
+                    raise
+                made = _capture(cell, record, signature, free, real, respelling)
+        except NotFusable:
+            if is_last:
+                raise
+        else:
+            if is_last or not made.has_respelled or has_kernels(made.program):
+                break
+    return made
+
+
+def _capture(
+    cell: nn.Module, record: Record, signature: Signature, free: Sequence[int], real: Tokens | None, respells: bool
+) -> Capture:
     sizes = [size for spec in signature.inputs + signature.state for size in spec.features]
     sizes += [size for weight in record.weights for size in weight.shape]
     counts = [*(count for count in _ROW_COUNTS if all(size % count for size in sizes if size)), *_ROW_COUNTS][:2]
+    counts = [_NO_SIZE] * (2 if free else 1) if signature.form.is_one_row else counts
     with isolated(signature.grad_enabled), torch.autocast(signature.inputs[0].device.type, enabled=False):
-        sampler, following = with_fitting_integers(lambda sampler: _try_step(cell, signature, sampler))
+        examples, following = with_fitting_integers(
+            lambda ints: _try_step(cell, record, Examples(signature, ints, real))
+        )
         for _ in signature.state if signature.autocast else ():  # a precision may pass from one leaf to the next
             signature = signature._replace(state=tuple(map(_settled, signature.state, following)))
-            following = _try_step(cell, signature, sampler)[1]
-        first, second = (trace(cell, record, signature, count, free, seed) for seed, count in enumerate(counts))
-        if (node := _first_difference(first.step, second.step)) is not None:
+            examples, following = _try_step(cell, record, examples._replace(signature=signature))
+        traces = [trace(cell, record, signature, count, free, seed, respells) for seed, count in enumerate(counts)]
+        first, second = traces[0], traces[-1]
+        step = _with_checks(first)
+        if (node := _first_difference(step, _with_checks(second))) is not None:
             raise NotFusable(f"what it computes at {node.source} depends on the number of rows")
-        crosscheck(cell, record, signature, first, sampler)
+        crosscheck(cell, record, first, examples)
     by_rows = _sizes_among(record, first, second, free)
     sequences = len(signature.inputs) - signature.constants
     interface = Interface(
@@ -71,8 +118,21 @@ def capture(cell: nn.Module, record: Record, signature: Signature, free: Sequenc
         autocast=signature.autocast is not None,
         frozen=signature.frozen,
     )
-    program = Program(first.graph, first.step, interface)
-    return Capture(program, signature, first.output_structure, first.tensors_read, first.derived, by_rows)
+    weights = first.tensors_read, first.derived
+    program = Program(first.graph, step, interface)
+    return Capture(program, signature, first.output_structure, *weights, by_rows, first.has_respelled)
+
+
+def _with_checks(traced: Trace) -> StepGraph:
+    """A check must lie on the way to a result. An output is best, since that keeps it out of the loop."""
+    graph, step = traced.graph, traced.step
+    name = "outputs" if step.outputs else "next_state"
+    results = list(getattr(step, name))
+    at = min(range(len(results)), key=lambda position: results[position].size)
+    for flag, graph.source in dict.fromkeys(traced.requirements):  # noqa: B020
+        flags = graph.view(flag, Strides(results[at].shape, (0,) * len(results[at].shape)))
+        results[at] = graph.checked(flags, results[at], Check(OtherBranch, _OTHER_BRANCH, 0))
+    return dataclasses.replace(step, **{name: results})
 
 
 def _sizes_among(record: Record, first: Trace, second: Trace, free: Sequence[int]) -> dict[int, int]:
@@ -111,14 +171,15 @@ def _settled(spec: RowSpec, following: Tensor) -> RowSpec:
     return spec._replace(dtype=following.dtype) if floats else spec
 
 
-def _try_step(cell: nn.Module, signature: Signature, sampler: Sampler) -> tuple[Sampler, list[Tensor]]:
-    samples = [[sampler.rows(spec, ROWS) for spec in specs] for specs in (signature.inputs, signature.state)]
+def _try_step(cell: nn.Module, record: Record, examples: Examples) -> tuple[Examples, list[Tensor]]:
+    signature = examples.signature
+    samples = examples.step(1 if signature.form.is_one_row else ROWS)
     try:
-        with signature.casting(), trial(cell):
+        with signature.casting(), trial(cell, Recording(answers=record.log.answers)):
             stepped = take_step(cell, signature.form, *samples)
     except Exception as error:
-        raise NotFusable(f"it fails on {ROWS} made-up rows ({first_line(error)})") from error
-    return sampler, stepped.state
+        raise Unfit(f"it fails on {ROWS} made-up rows ({first_line(error)})") from error
+    return examples, stepped.state
 
 
 def _first_difference(first: StepGraph, second: StepGraph) -> Node | None:

@@ -5,10 +5,12 @@ comparison is also a net under the lowering rules.
 """
 
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from anyrnn._batch.operands import Tokens
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.step import gradients, take_step
 from anyrnn._compiler.evaluate import Evaluator, Values
@@ -42,10 +44,33 @@ def tolerance_of(step: StepGraph, device: torch.device, has_layers: bool = False
     return max([TOLERANCE, *(HALF_ROUNDINGS * torch.finfo(dtype).eps for dtype in halves)])
 
 
-def crosscheck(cell: nn.Module, record: Record, signature: Signature, traced: Trace, sampler: Sampler) -> None:
-    step = traced.step
+class Examples(NamedTuple):
+    """Arguments for a step: made up, or for a cell that takes only some, such as a covariance, the call's own."""
+
+    signature: Signature
+    sampler: Sampler
+    real: Tokens | None = None
+
+    def step(self, count: int, signed: bool = False) -> list[list[Tensor]]:
+        """The inputs and the state."""
+        groups = self.signature.inputs, self.signature.state
+        if self.real is None:
+            return [[self.sampler.rows(spec, count, signed) for spec in specs] for specs in groups]
+        rows = [row % len(self.real[0][0]) for row in range(count)]
+        return [[leaf.detach()[rows].to(spec.dtype) for leaf, spec in zip(*pair)] for pair in zip(self.real, groups)]
+
+    def weight(self, weight: Tensor) -> Tensor:
+        return self.sampler.weight(weight) if self.real is None else weight.clone()
+
+
+class Unfit(NotFusable):
+    """The cell fails on these examples."""
+
+
+def crosscheck(cell: nn.Module, record: Record, traced: Trace, examples: Examples) -> None:
+    step, (signature, sampler, _) = traced.step, examples
     copies = [
-        sampler.weight(weight.detach()).requires_grad_(needed)
+        examples.weight(weight.detach()).requires_grad_(needed)
         for weight, needed in zip(record.weights, signature.weights_need_grad)
     ]
     swaps = dict(zip(map(id, record.weights), copies))
@@ -61,15 +86,14 @@ def crosscheck(cell: nn.Module, record: Record, signature: Signature, traced: Tr
     on_rows = [node for node in nodes if node.op == "torch" and any(arg.kind is Kind.ROW for arg in node.args)]
 
     def agrees(count: int, signed: bool) -> bool:
-        inputs, state = (
-            [sampler.rows(spec, count, signed) for spec in specs] for specs in (signature.inputs, signature.state)
-        )
+        inputs, state = examples.step(count, signed)
         for leaf, needed in zip(inputs + state, [*signature.inputs_need_grad, *step.next_state_grads]):
             leaf.requires_grad_(bool(needed))
         seed = next(seeds)
         with WriteGuard(lambda _: False, Draws(seed)):
             noise = {draw.node: _drawn(draw, count, device) for draw in noise_of}
-        with signature.casting(), trial(replica, Recording(Draws(seed), dict(swaps))) as run:
+        recording = Recording(Draws(seed), dict(swaps), answers=record.log.answers)
+        with signature.casting(), trial(replica, recording) as run:
             stepped = take_step(replica, signature.form, inputs, state)
         results = stepped.outputs + stepped.state
         if [leaf.dtype for leaf in results] != [node.dtype for node in step.outputs + step.next_state]:
@@ -102,7 +126,7 @@ def crosscheck(cell: nn.Module, record: Record, signature: Signature, traced: Tr
 
     trials = [(FEW_ROWS, False)] if on_rows else []
     trials += [(1, False), (1, True), (2, True), (min(record.rows, MAX_ROWS), True)]
-    for count, signed in dict.fromkeys(trials):
+    for count, signed in dict.fromkeys([(1, False), (1, True)] if signature.form.is_one_row else trials):
         batch = "one row" if count == 1 else f"{count} rows"
         try:
             same = any(agrees(count, signed) for _ in range(DRAWS))
@@ -111,9 +135,10 @@ def crosscheck(cell: nn.Module, record: Record, signature: Signature, traced: Tr
         except Exception as error:
             if signed and step.noise:  # made-up numbers need not be probabilities
                 continue
-            raise NotFusable(f"it fails on {batch} ({first_line(error)})") from error
+            raise Unfit(f"it fails on {batch} ({first_line(error)})") from error
         if not same:
-            raise NotFusable(f"on {batch} it does not compute what it does on many")
+            failure = Unfit if traced.requirements else NotFusable  # a made-up matrix may be nearly singular
+            raise failure(f"on {batch} it does not compute what it does on many")
 
 
 def _drawn(draw: Draw, rows: int, device: torch.device) -> Tensor:

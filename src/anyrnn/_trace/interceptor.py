@@ -12,11 +12,14 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anyrnn._cell.stock import advance
+from anyrnn._compiler.graph import MIXES_ROWS
+from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._core.modes import autocast_dtype
-from anyrnn._core.trees import mapped
+from anyrnn._core.trees import Structure, mapped, tensors_in
 from anyrnn._torch import decompositions, is_all_true
 from anyrnn._trace.recorder import Recorder, is_users
-from anyrnn._watch.record import QUERIES, Log, Recording
+from anyrnn._trace.respelled import RESPELLED, Inversion, Spelling
+from anyrnn._watch.record import BRANCHING, QUERIES, Log, Recording
 
 
 class Interceptor(Recording):
@@ -26,7 +29,6 @@ class Interceptor(Recording):
             Tensor.data.__set__: "assigning to .data",  # type: ignore[attr-defined]
             Tensor.register_hook: "register_hook",
             Tensor.retain_grad: "retain_grad",
-            is_all_true: "checking a distribution's arguments, which validate_args=False turns off,",
             Tensor.numpy: ".numpy()",
             Tensor.__array__: "converting a tensor to NumPy",
             Tensor.__repr__: "printing a tensor",
@@ -52,10 +54,14 @@ class Interceptor(Recording):
         stand_ins: Sequence[Tensor],
         admit: Callable[[Tensor], None],
         markers: dict[int, float],
+        respells: bool,
     ) -> None:
         """`stand_ins` are for the real weights. `admit` raises unless a tensor that the step made unseen may be one."""
-        super().__init__(swaps={id(weight): stand_in for weight, stand_in in zip(real.weights, stand_ins)})
-        self._respelled = _RESPELLED if recorder.batch.device.type == "cpu" else _RESPELLED | _ON_GPU
+        super().__init__(swaps=dict(zip(map(id, real.weights), stand_ins)), answers=real.answers)
+        self._respells, self.has_respelled = respells, False
+        # By the id of what `all` or `any` has given over all rows: each row's own result.
+        self._quantified: dict[int, tuple[Tensor, Node]] = {}
+        self._respelled = _ANYWHERE if recorder.batch.device.type == "cpu" else _ANYWHERE | _ON_GPU
         self._recorder, self._real, self._admit = recorder, real, admit
         self._markers = markers
         self._offset = 0  # from a number's position here to that in the real record
@@ -76,6 +82,66 @@ class Interceptor(Recording):
 
     def as_read(self, results: Sequence[Tensor]) -> list[Tensor]:
         return [self._swapped(leaf) for leaf in results]
+
+    def close(self, results: Sequence[Tensor], structure: Structure) -> list[Any]:
+        return [node for node in super().close(results, structure) if node._forward_cls is not Inversion]
+
+    def given_again(self, answer: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, given = self._recorder, tensors_in((args, kwargs))
+        recorder.locate()
+        nodes = [self._node_of(leaf) for leaf in given]
+        if any(node.kind is not Kind.SHARED for node in nodes) or self._draws_for(nodes):
+            graph = recorder.batch.graph
+            if func not in BRANCHING or type(answer) is not bool or self._in_backward:
+                raise recorder.refuse(func.__name__, "makes the step depend on the data")
+            flag = graph.cast(nodes[0], torch.bool)
+            recorder.batch.require(flag if answer else graph.pointwise("bitwise_not", flag))
+        return super().given_again(answer, func, args, kwargs)
+
+    def _node_of(self, tensor: Tensor) -> Node:
+        if id(tensor) in self._quantified:
+            return self._quantified[id(tensor)][1]
+        return self._recorder.parts_of(tensor)[0].node
+
+    def _draws_for(self, nodes: Sequence[Node]) -> bool:
+        return any(node.op == "input" and node.params[0] == "noise" for node in ancestors(nodes))
+
+    def _over_rows(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Where all rows agree, `all` and `any` over them are what they are for each. That serves only a branch."""
+        recorder, graph = self._recorder, self._recorder.batch.graph
+        is_known = [id(leaf) in self._quantified for leaf in tensors_in((args, kwargs))] if self._quantified else []
+        if func in _QUANTIFIERS and len(args) == 1 and not kwargs and recorder.parts_of(args[0])[0].axis is not None:
+            recorder.locate()
+            node = graph.reduce_all(_QUANTIFIERS[func], graph.cast(self._node_of(args[0]), torch.bool))
+        elif func in _LOGICAL and is_known and all(is_known) and len(is_known) == len(args):
+            node = graph.pointwise(_LOGICAL[func], *map(self._node_of, args))
+        elif any(is_known):
+            recorder.locate()
+            raise recorder.refuse("all or any", MIXES_ROWS)
+        else:
+            return None
+        result = torch.zeros((), dtype=torch.bool, device=args[0].device)
+        self._quantified[id(result)] = result, node
+        return result
+
+    def _respelled_in_loop(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Ahead of the loop, torch runs its own op on many steps at once."""
+        recorder, batch = self._recorder, self._recorder.batch
+        given = tensors_in((args, kwargs))
+        of_rows = [node for node in map(self._node_of, given) if node.kind is Kind.ROW]
+        roles = {node.params[0] for node in ancestors(of_rows) if node.op == "input"}
+        if not of_rows or "out" in kwargs or any(leaf.dtype is torch.float64 or leaf.is_complex() for leaf in given):
+            return NotImplemented
+        if "state" not in roles and not batch.is_one_row:
+            return NotImplemented
+
+        def row_size(tensor: Tensor) -> int:
+            node = self._node_of(tensor)
+            return node.size if node.kind is Kind.ROW else 0
+
+        how = Spelling(row_size, lambda flags: batch.require(self._node_of(flags)), batch.is_one_row)
+        self.has_respelled = True
+        return RESPELLED[func](how, *args, **kwargs)
 
     def follow_backwards(self, nodes: Sequence[Any]) -> None:
         """The engine runs a custom backward without the modes that were entered here."""
@@ -125,6 +191,11 @@ class Interceptor(Recording):
     def run(self, call: tuple[Any, ...], numbers: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if numbers and self._markers:
             args, kwargs = self._with_markers(len(self.log.numbers) - len(numbers) + self._offset, (args, kwargs))
+        if (result := self._over_rows(func, args, kwargs)) is not None:
+            return result
+        if self._respells and func in RESPELLED:
+            if (result := self._respelled_in_loop(func, args, kwargs)) is not NotImplemented:
+                return result
         if func in self._ATTENDS:  # its fused kernels are opaque
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs or {})
@@ -170,4 +241,10 @@ _ON_GPU = {
     torch.gru_cell: functools.partial(_gated_cell, "GRU"),
     **{getattr(torch, name): functools.partial(_layer, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
 }
-_RESPELLED: dict[Any, Any] = {functional.one_hot: _one_hot, functional.bilinear: _bilinear}
+_ANYWHERE: dict[Any, Any] = {functional.one_hot: _one_hot, functional.bilinear: _bilinear, is_all_true: torch.all}
+_QUANTIFIERS = {torch.all: "amin", Tensor.all: "amin", is_all_true: "amin", torch.any: "amax", Tensor.any: "amax"}
+_LOGICAL = {
+    **dict.fromkeys((Tensor.__invert__, Tensor.logical_not, torch.logical_not), "bitwise_not"),
+    Tensor.__and__: "bitwise_and",
+    Tensor.__or__: "bitwise_or",
+}

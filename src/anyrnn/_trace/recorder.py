@@ -13,9 +13,11 @@ from torch import Tensor
 from anyrnn._compiler.ir import HALVES, Kind, ancestors
 from anyrnn._compiler.ops import POINTWISE
 from anyrnn._core.errors import PACKAGE, TORCH, NotFusable, dtype_name
+from anyrnn._core.trees import mapped
 from anyrnn._torch import (
     CPU_KEY,
     FakeTensorMode,
+    FunctionalTensor,
     current_autograd_node,
     decompositions,
     sequence_number,
@@ -24,6 +26,8 @@ from anyrnn._torch import (
     without_dispatch_modes,
 )
 from anyrnn._trace import torch_calls
+from anyrnn._trace.complex import COMPLEX_RULES, Parts
+from anyrnn._trace.complex import lower as lower_complex
 from anyrnn._trace.rules import RANDOM, RULES, STRUCTURAL, NoKernel, Result
 from anyrnn._trace.traced import Batch, Traced
 from anyrnn._watch.guard import draws
@@ -50,7 +54,7 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         self.batch = batch
         self.touched: set[int] = set()  # ids of the fake tensors that some op has read
         self.refusal: NotFusable | None = None  # kept in case the cell catches the exception
-        self._traced: dict[int, tuple[Tensor, Traced]] = {}
+        self._traced: dict[int, tuple[Tensor, Traced | Parts]] = {}
         self._lines: dict[int, str] = {}  # by the sequence number of an autograd node
         self._outer: str | None = None  # the op being decomposed
         self._inside = False  # of a decomposition, which is left to torch as a whole or not at all
@@ -72,19 +76,32 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         finally:
             self._faking = False
 
-    def bind(self, fake: Tensor, traced: Traced) -> None:
-        if traced.axis is not None and fake.dtype not in _ROW_DTYPES + HALVES and not fake.is_complex():
-            raise NotFusable(f"computes in {dtype_name(fake.dtype)}")
-        assert (traced.full_shape, traced.dtype) == (fake.shape, fake.dtype), (traced, fake)
+    def bind(self, fake: Tensor, traced: Traced | Parts) -> None:
+        for part in traced if isinstance(traced, Parts) else [traced]:
+            if part.node.kind is Kind.ROW and part.dtype not in _ROW_DTYPES + HALVES and not part.dtype.is_complex:
+                raise NotFusable(f"computes in {dtype_name(fake.dtype)}")
+            dtype = fake.dtype if part is traced else fake.dtype.to_real()
+            assert (part.full_shape, part.dtype) == (fake.shape, dtype), (traced, fake)
         self._traced[id(fake)] = fake, traced
 
-    def lookup(self, fake: Tensor) -> Traced:
+    def _found(self, fake: Tensor) -> Traced | Parts:
         if id(fake) not in self._traced:
             raise NotFusable("reads a tensor that it did not read on the real rows")
         self.touched.add(id(fake))
         return self._traced[id(fake)][1]
 
+    def lookup(self, fake: Tensor) -> Traced:
+        found = self._found(fake)
+        return found.joined() if isinstance(found, Parts) else found
+
+    def parts_of(self, tensor: Tensor) -> Sequence[Traced]:
+        """One, or two if it is complex. The tensor is as the cell has it."""
+        found = self._found(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
+        return found if isinstance(found, Parts) else [found]
+
     def is_per_row(self, tensor: Tensor) -> bool:
+        if self.batch.is_one_row:
+            return any(part.node.kind is Kind.ROW for part in self.parts_of(tensor))
         return any(size and size % self.batch.rows == 0 for size in tensor.shape)
 
     def refuse(self, what: str, why: object) -> NotFusable:
@@ -131,15 +148,20 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         # Rules are written for the overloads that reach a device, and not for the shorthands of those.
         if _is_shorthand(func):
             return self._decompose(func, args, kwargs)
-        traced: tuple[Any, Any] = tree_map_only(Tensor, self.lookup, (args, kwargs))
-        kinds = [leaf.node.kind for leaf in tree_leaves(traced) if isinstance(leaf, Traced)]
+        operands = [self._found(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        kinds = [operand.kind if isinstance(operand, Parts) else operand.node.kind for operand in operands]
         result = self.fake(func, *args, **kwargs)
         fakes = _tensors_of(result)
+        out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname, _strides(fakes[0]))
+        if func.namespace == "aten" and name in COMPLEX_RULES and _is_for_parts(operands, out):
+            with contextlib.suppress(NoKernel):
+                parts = mapped(lambda leaf: self._found(leaf) if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+                return self._bound(result, lower_complex(name, out, *parts))
+        traced: tuple[Any, Any] = tree_map_only(Tensor, self.lookup, (args, kwargs))
         if kinds and name == "_to_copy" and fakes[0].device not in (args[0].device, self.batch.device):
             raise NotFusable("moves a tensor to another device")
         if "device" in kwargs:  # every value of the IR lies with the rows, even if the cell makes it on the host
             traced[1]["device"] = self.batch.device
-        out = Result(self.batch, tuple(fakes[0].shape), fakes[0].dtype, func._overloadname, _strides(fakes[0]))
         if draws(func, args, kwargs):
             if fakes[0].device != self.batch.device:
                 raise NotFusable(f"draws on {fakes[0].device}; pass device= to draw where the rows are")
@@ -172,7 +194,8 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         return self._bound(result, torch_calls.on_rows(self.batch, func, *traced, result, self._in_backward))
 
     def _bound(self, result: Any, lowered: Any) -> Any:
-        for fake, value in zip(_tensors_of(result), [lowered] if isinstance(lowered, Traced) else lowered, strict=True):
+        is_one = isinstance(lowered, (Traced, Parts))
+        for fake, value in zip(_tensors_of(result), [lowered] if is_one else lowered, strict=True):
             self.bind(fake, value)
         return result
 
@@ -220,6 +243,15 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         options = {"dtype": real.dtype, "device": self.batch.device}
         self.bind(fake, torch_calls.on_weights(self.batch, torch.tensor, (values,), options, fake)[0])
         return fake
+
+
+def _is_for_parts(operands: Sequence[Traced | Parts], out: Result) -> bool:
+    """Complex values that come from an op of torch's, such as an FFT, stay with torch."""
+    if any(isinstance(operand, Parts) for operand in operands):
+        return True
+    of_rows = [each for each in operands if isinstance(each, Traced) and each.node.kind is not Kind.SHARED]
+    is_new = bool(of_rows) or out.batch.split(out.shape)[1] is not None
+    return out.dtype.is_complex and is_new and not any(operand.dtype.is_complex for operand in of_rows)
 
 
 def _by_rule(name: str, out: Result, traced: tuple[Any, Any], fakes: list[Tensor]) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,6 +69,8 @@ def on_weights(
 
 def on_rows(batch: Batch, func: Any, args: Any, kwargs: dict[str, Any], result: Any, backward: bool) -> list[Traced]:
     """In backward, a result without rows is taken for a sum over them."""
+    if batch.is_one_row:
+        raise NoKernel
     names = [argument.name for argument in func._schema.arguments]
     _require_rows_untouched(args[0] if args else None, dict(zip(names, args), **kwargs))
     args, kwargs = tree_map(lambda item: _relative_to_rows(item, batch.rows), (args, kwargs))
@@ -89,6 +92,16 @@ def on_rows(batch: Batch, func: Any, args: Any, kwargs: dict[str, Any], result: 
         node = batch.graph.torch_call(call, nodes, shape, fake.dtype, Kind.SUMMED if axis is None else Kind.ROW)
         lowered.append(Traced(batch, node, shape, axis))
     return lowered
+
+
+def like(func: Any, operands: Sequence[Traced], dtype: torch.dtype, kind: Kind) -> Traced:
+    """An op that works element by element, on operands of one shape."""
+    first = operands[0]
+    if first.batch.is_one_row and kind is Kind.ROW:
+        raise NoKernel
+    args, _, nodes = _with_arguments(first.batch, tuple(operands), {})
+    call = TorchCall(func, args, {}, None, math.prod(first.shape[: first.axis or 0]))
+    return replace(first, node=first.graph.torch_call(call, nodes, first.shape, dtype, kind))
 
 
 def _relative_to_rows(item: Any, rows: int) -> Any:

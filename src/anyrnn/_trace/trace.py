@@ -8,6 +8,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from anyrnn._cell.step import StepSpec, gradients, graph_of, invoke, read_result
 from anyrnn._compiler.graph import Graph
 from anyrnn._compiler.ir import Argument, Kind, Node, StepGraph, TorchCall
 from anyrnn._core import trees
-from anyrnn._core.errors import NotFusable, dtype_name, first_line
+from anyrnn._core.errors import NotFusable, first_line
 from anyrnn._core.specs import RowSpec
 from anyrnn._core.trees import Structure
 from anyrnn._torch import (
@@ -29,6 +30,7 @@ from anyrnn._torch import (
     disable_functional_mode,
     tracking_views,
 )
+from anyrnn._trace.complex import Parts
 from anyrnn._trace.interceptor import Interceptor
 from anyrnn._trace.numbers import Derived, Markers
 from anyrnn._trace.recorder import Recorder
@@ -36,6 +38,8 @@ from anyrnn._trace.traced import Batch, Traced
 from anyrnn._watch.record import Log, bridged
 from anyrnn._watch.sandbox import Sandbox, recorded
 from anyrnn._watch.watch import Record
+
+TAKES_COMPLEX = "takes or gives complex numbers"
 
 
 class Signature(NamedTuple):
@@ -67,13 +71,17 @@ class Trace(NamedTuple):
     derived: tuple[Derived, ...]
     rows: int
     log: Log
+    requirements: list[tuple[Node, str]]  # not yet checked in the step
+    has_respelled: bool
     numbers: dict[int, Any]  # what the cell passed for the record's, by their positions
 
 
-def trace(cell: nn.Module, record: Record, signature: Signature, rows: int, free: Sequence[int], seed: int) -> Trace:
+def trace(
+    cell: nn.Module, record: Record, signature: Signature, rows: int, free: Sequence[int], seed: int, respells: bool
+) -> Trace:
     weights = record.weights
     markers = Markers(record.log.numbers, free, len(weights), seed)
-    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device, markers))
+    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device, markers, signature.form.is_one_row))
     tracer = _Tracer(recorder, signature)
     try:
         with recorder, FunctionalTensorMode():
@@ -84,7 +92,7 @@ def trace(cell: nn.Module, record: Record, signature: Signature, rows: int, free
         # The interceptor swaps op by op what a replica cannot hold, such as a global.
         swaps = dict(zip(map(id, weights), stand_ins))
         replica = replicate(cell, lambda tensor: swaps.get(id(tensor), tensor))
-        interceptor = Interceptor(recorder, record.log, stand_ins, tracer.admit, markers.values)
+        interceptor = Interceptor(recorder, record.log, stand_ins, tracer.admit, markers.values, respells)
         opaque = record.snapshot is not None and record.snapshot.opaque
         # Without view tracking, the gradient of a write to a view is spelled with `as_strided`.
         with (
@@ -132,7 +140,8 @@ class _Tracer:
         shape, axis = (spec.features, None) if role == "weights" else ((1, *spec.features), 0)
         try:
             if spec.dtype.is_complex and axis is not None:
-                raise NotFusable(f"takes or gives {dtype_name(spec.dtype)} numbers")
+                raise NotFusable(TAKES_COMPLEX)
+            axis = None if self._batch.is_one_row else axis
             node = self._batch.graph.input(role, position, shape, spec.dtype)
             traced = Traced(self._batch, self._with_the_rows(node, spec), shape, axis)
             with disable_functional_mode():
@@ -155,15 +164,22 @@ class _Tracer:
         return self._recorder.lookup(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
 
     def _per_row(self, tensor: Tensor, name: str) -> Node:
+        if tensor.is_complex():
+            raise NotFusable(f"it {TAKES_COMPLEX}")
         traced = self._traced(tensor)
         if 0 in traced.shape:
             raise NotFusable(f"its {name} has no features")
+        if self._batch.is_one_row:
+            return self._batch.graph.for_each_row(traced.node)
         if traced.axis != 0 or traced.shape[0] != 1:
             raise NotFusable(f"its {name} is not computed for each row alone")
         return traced.node
 
     def _summed(self, tensor: Tensor, name: str) -> Node:
-        node = self._traced(tensor).node
+        parts = self._recorder.parts_of(tensor)
+        if self._batch.is_one_row:
+            parts = [replace(part, node=self._batch.summed(part.node)) for part in parts]
+        node = (parts[0] if len(parts) == 1 else Parts(*parts).joined()).node
         if node.kind is not Kind.SUMMED and not node.equals(0):
             raise NotFusable(f"the gradient of {name} is not a sum over the rows")
         return node
@@ -245,7 +261,9 @@ class _Tracer:
         )
         specs, batch = tuple(map(RowSpec.of, stepped.outputs)), self._batch
         derived, log = tuple(sorted(batch.markers.used)), interceptor.log
-        return Trace(batch.graph, step, stepped.structure, specs, read, derived, batch.rows, log, interceptor.numbers)
+        notes = batch.requirements, interceptor.has_respelled, interceptor.numbers
+        rows = 1 if batch.is_one_row else batch.rows
+        return Trace(batch.graph, step, stepped.structure, specs, read, derived, rows, log, *notes)
 
 
 def _require_all_sources(results: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -2,6 +2,9 @@
 
 The trace runs on a number of rows that no other size is a multiple of, so a dimension holds the rows exactly
 when that number divides it. Each method is the op as it would be on one row, with the rule for the row axis.
+
+A step may also be traced on a single row, which then is a whole batch. No tensor has a row axis there, and only the
+kinds of their nodes tell rows from weights.
 """
 
 import math
@@ -11,9 +14,9 @@ from typing import Any
 
 import torch
 
-from anyrnn._compiler.graph import MIXES_ROWS, Graph
+from anyrnn._compiler.graph import MIXES_ROWS, Graph, is_linear
 from anyrnn._compiler.ir import Argument, Check, Draw, Kind, Node, Shape, TorchCall
-from anyrnn._compiler.ops import REDUCTIONS
+from anyrnn._compiler.ops import REDUCTIONS, linearity
 from anyrnn._compiler.time import is_wide
 from anyrnn._compiler.views import Strides, dense_strides, squeeze
 from anyrnn._core.errors import NotFusable
@@ -30,7 +33,28 @@ class Batch:
     rows: int
     device: torch.device
     markers: Markers
+    is_one_row: bool = False  # so `rows` is only a size that nothing has
     noise: list[Draw] = field(default_factory=list)
+    requirements: list[tuple[Node, str]] = field(default_factory=list)  # a flag for each row, and its source
+    products: dict[Node, tuple["Traced", "Traced"]] = field(default_factory=dict)  # of two matrices of one row
+
+    def require(self, flags: Node) -> None:
+        self.requirements.append((self.graph.reduce_all("amin", flags), self.graph.source))
+
+    def summed(self, node: Node) -> Node:
+        """Over rows and steps, of a weight's gradient within one row. The sum goes inward as far as it can."""
+        graph = self.graph
+        if node.equals(0) or node.kind is Kind.SUMMED:
+            return graph.const(0, node.shape, node.dtype) if node.equals(0) else node
+        graph.source = node.source
+        if node in self.products:
+            left, right = self.products[node]
+            return graph.outer(left.transpose(0, 1).node, right.node, *left.shape[::-1], right.shape[1])
+        of_rows = [arg.kind is Kind.ROW and not arg.equals(0) for arg in node.args]
+        passes = node.op in ("view", "cat", "copy", "add", "sub", "neg", "mul", "div", "where") and any(of_rows)
+        if not passes or not is_linear(linearity(node.op), node.args, of_rows):
+            return graph.total(graph.for_each_row(node))
+        return graph.rebuild(node, [self.summed(arg) if arg.kind is Kind.ROW else arg for arg in node.args])
 
     def number(self, derived: Derived) -> Node:
         return self.graph.input("weights", derived.position, (), torch.float64)
@@ -165,6 +189,8 @@ class Traced:
 
     def mm(self, other: "Traced") -> "Traced":
         (m, k), n = self.shape, other.shape[1]
+        if self.batch.is_one_row:
+            return self._within_row(other)
         match self.axis, other.axis:
             # Each row has many vectors, as in attention, and the weight only one.
             case 0, None if m > 1 and 1 in (k, n) and other.node.kind is Kind.SHARED:
@@ -179,6 +205,16 @@ class Traced:
                 node = self.graph.outer(self.transpose(0, 1).node, other.node, k, m, n)
                 return Traced(self.batch, node, (m, n), None)
         raise NotFusable(MIXES_ROWS)
+
+    def _within_row(self, other: "Traced") -> "Traced":
+        (m, k), n = self.shape, other.shape[1]
+        if other.node.kind is Kind.SHARED:
+            return replace(self, node=self.graph.matmul(self.node, other.node, m, k, n), shape=(m, n))
+        if self.node.kind is Kind.SHARED:
+            return other.transpose(0, 1).mm(self.transpose(0, 1)).transpose(0, 1)
+        product = (self.reshape((m, k, 1)) * other.reshape((1, k, n))).reduce("sum", [1]).reshape((m, n))
+        self.batch.products[product.node] = self, other
+        return product
 
     def __add__(self, other: Any) -> "Traced":
         return pointwise("add", self, other)

@@ -33,7 +33,7 @@ class WriteGuard(LightDispatchMode):
     def __init__(self, is_outside: Callable[[Tensor], bool], draws: Draws, alike: bool = False) -> None:
         """With `alike`, all elements of a draw are the same."""
         self._is_outside, self._draws, self._alike = is_outside, draws, alike
-        self.writes = False
+        self.writes = self.reads_values = False
         self.drawn: str | None = None  # the name of an op that drew
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -42,6 +42,7 @@ class WriteGuard(LightDispatchMode):
             self.writes = True
             if self._is_outside(tensor):
                 raise WriteRefused(tensor)
+        self.reads_values |= depends_on_values(func, args)
         if not draws(func, args, kwargs):
             return func(*args, **kwargs)
         self.drawn = self.drawn or func.overloadpacket.__name__
@@ -86,6 +87,13 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     values = [given.get(name) for name in names]
     leaves = [leaf for value in values for leaf in (value if isinstance(value, (list, tuple)) else [value])]
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def depends_on_values(op: Any, args: Any) -> bool:
+    """It gives a number, or a tensor whose shape the values decide."""
+    if op.overloadpacket.__name__ == "index":
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
 def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:

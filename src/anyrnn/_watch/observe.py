@@ -12,6 +12,7 @@ from anyrnn._cell.replica import swap_for, swapped
 from anyrnn._cell.step import StepSpec
 from anyrnn._cell.stock import is_stock
 from anyrnn._core.specs import Sampler
+from anyrnn._core.trees import tensors_in
 from anyrnn._watch.holders import Holder
 from anyrnn._watch.record import Log
 from anyrnn._watch.snapshot import ATOMS, holder_of
@@ -74,6 +75,11 @@ class AsCalled:
                 raise RuntimeError(
                     "what the cell computes has changed since scan was called, so it cannot be run again for a higher "
                     "derivative; change it after backward"
+                )
+            if any(leaf.requires_grad for leaf in tensors_in(record.log.answers)):
+                raise RuntimeError(
+                    "the cell selects from a trained tensor by a mask, which has no higher derivative on anyrnn's "
+                    'kernels; select outside the step, or pass backend="reference"'
                 )
             yield swapped(self._cell, swap_for(zip([record.weights[at] for at in positions], weights)))
 

@@ -4,6 +4,10 @@ Whatever Python read to decide on them, from wherever, shows in the record. Tens
 been given or made them are its *weights*. Numbers are listed apart from the ops, so that two records can differ in
 their numbers alone.
 
+Some calls cannot be traced, because their results depend on values. A record keeps their *answers*, for the trace to
+be given. Where only weights decide, the answer holds for the whole call, and a tensor in it is a weight itself. Where the
+data decide a *branch*, the kernel checks that every step goes the same way.
+
 The step leaves tensors and generators as they were. A kind of call runs under a `WriteGuard` until it has been seen to
 neither write nor draw, after which it costs a few microseconds.
 """
@@ -67,6 +71,10 @@ _BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward])
 _PLAIN = (str, bytes, complex, range, types.EllipsisType, enum.Enum, np.dtype, type)
 _PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)  # type: ignore[assignment]
 
+BRANCHING = frozenset([Tensor.__bool__, Tensor.item, Tensor.is_nonzero, torch.is_nonzero])
+
+Turn = tuple[Any, int]  # a function, and how often the step has called it before
+
 _harmless: set[Any] = set()
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -98,7 +106,8 @@ class Log:
     backwards: list[tuple[int, int]] = field(default_factory=list)
     drawing: dict[int, str] = field(default_factory=dict)  # by the position of an op that drew: its name in ATen
     written: list[Tensor] = field(default_factory=list)  # what the step tried to change outside itself
-    first_reading: int | None = None  # the op that first brought a tensor's values to Python
+    first_reading: int | None = None  # the op that first brought the data's values to Python, other than as a branch
+    answers: dict[Turn, Any] = field(default_factory=dict)
     obstacle: str | None = None
 
     def does_the_same(self, other: "Log") -> bool:
@@ -115,10 +124,22 @@ class Recording(TorchFunctionMode):
     is_trial = True
     _follows = False  # an earlier record
 
-    def __init__(self, draws: Draws | None = None, swaps: dict[int, Tensor] | None = None, alike: bool = False) -> None:
-        """`swaps` has what to read in place of a tensor, by its id. `alike` is as for `WriteGuard`."""
+    def __init__(
+        self,
+        draws: Draws | None = None,
+        swaps: dict[int, Tensor] | None = None,
+        alike: bool = False,
+        answers: dict[Turn, Any] | None = None,
+    ) -> None:
+        """`swaps` has what to read in place of a tensor, by its id. `alike` is as for `WriteGuard`.
+
+        `answers` are those of an earlier record, to be given again.
+        """
         super().__init__()
         self.log, self.draws = Log(), draws
+        self._answers, self._reads_values = answers, False
+        self._makers: list[int] = []  # for each tensor that an op has made, the position of that
+        self._constant: dict[int, bool] = {}
         self.made: list[Tensor] = []  # kept, or their ids would be used again
         self.calls: list[tuple[Any, ...]] | None = None  # for a `Script`, if they are wanted
         self._kept: list[Tensor] = []
@@ -127,15 +148,21 @@ class Recording(TorchFunctionMode):
         self._has_functions = self._in_backward = False
         self._first_node: int = sequence_number()
 
-    def give(self, tensors: Sequence[Tensor]) -> None:
-        """Declares the step's arguments."""
+    def give(self, tensors: Sequence[Tensor], maker: int = -1) -> None:
+        """Declares the step's arguments, or the results of an op."""
         for tensor in tensors:
             self._codes[id(tensor)] = len(self.made)
             self.made.append(tensor)
+            self._makers.append(maker)
 
     def release(self) -> None:
         """Lets go of the step's tensors, once it has ended."""
         self.made, self._kept, self._codes, self.calls = [], [], {}, None
+
+    @property
+    def writes_graph(self) -> bool:
+        """Into a tensor outside the step."""
+        return any(self._swaps.get(id(weight), weight).requires_grad for weight in self.log.written)
 
     def code_of(self, tensor: Tensor) -> int:
         code = self._codes.get(id(tensor))
@@ -205,13 +232,28 @@ class Recording(TorchFunctionMode):
         log, grad = self.log, _is_grad_enabled()
         self._has_functions |= not grad or type(func) is OpOverload
         count = len(log.numbers)
-        op: list[Any] = [func, frame.f_code.co_filename, frame.f_lineno, grad]
+        # A trace's tensors spell the one as the other.
+        op: list[Any] = [
+            Tensor.item if func is Tensor.__bool__ else func,
+            frame.f_code.co_filename,
+            frame.f_lineno,
+            grad,
+        ]
         self.encode(args, op)
         if kwargs:
             op += kwargs
             self.encode(kwargs.values(), op)
         call, numbers = tuple(op), log.numbers[count:]
+        if self._answers and (turn := self._turn_of(op[0])) in self._answers:
+            return self._answered(call, count, turn, self.given_again(self._answers[turn], func, args, kwargs))
+        self._reads_values = False
         result = self.run(call, numbers, func, args, kwargs)
+        if self._answers is None and (self._reads_values or not isinstance(result, Tensor)):
+            is_value = self._reads_values or (result is not None and not tensors_in(result))
+            if is_value and all(map(self.is_constant, _codes_in(call))):
+                return self._answered(call, count, self._turn_of(op[0]), result)
+            if func in BRANCHING and type(result) is bool:
+                return self._answered(call, count, self._turn_of(op[0]), result)
         if self.calls is not None:
             self.calls.append(([func, *op[3:]], numbers, result, len(self.made), autocast_state()))
         if func is Tensor.contiguous:  # whether it gives its argument back depends on the sizes
@@ -219,7 +261,7 @@ class Recording(TorchFunctionMode):
             self._kept.append(result)
             return result
         leaves = [result] if isinstance(result, Tensor) else tensors_in(result)
-        self.give(leaves)
+        self.give(leaves, len(log.ops))
         if not leaves and result is not None and log.first_reading is None:
             log.first_reading = len(log.ops)
         if numbers:
@@ -230,6 +272,35 @@ class Recording(TorchFunctionMode):
             log.users += [len(log.ops)] * (len(log.numbers) - count)
         log.ops.append((*call, leaves[0].dtype if leaves else None, len(leaves)))
         return result
+
+    def _turn_of(self, func: Any) -> Turn:
+        return func, sum(op[0] == func for op in self.log.ops)
+
+    def given_again(self, answer: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return mapped(self._swapped, answer)
+
+    def _answered(self, call: tuple[Any, ...], first_number: int, turn: Turn, answer: Any) -> Any:
+        """The step gets copies, which it may write to."""
+        log = self.log
+        log.answers[turn] = answer
+        for weight in tensors_in(answer):
+            self.code_of(weight)
+        result = mapped(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, answer)
+        self.give(tensors_in(result), len(log.ops))
+        del log.numbers[first_number:]  # all that follows from them is in the answer
+        log.ops.append((*call, repr(answer) if type(answer) is bool else None, 0))
+        return result
+
+    def is_constant(self, code: int) -> bool:
+        """It follows from the weights alone. A write through a view goes unseen here, but not in the trace."""
+        log = self.log
+        for at in range(len(self._constant), code + 1):
+            maker = self._makers[at]
+            is_made = maker >= 0 and maker not in log.drawing
+            self._constant[at] = is_made and all(
+                each < 0 or self._constant[each] for each in _codes_in(log.ops[maker][:-2])
+            )
+        return code < 0 or self._constant[code]
 
     def _swapped(self, value: Any) -> Any:
         return self._swaps.get(id(value), value)
@@ -255,6 +326,8 @@ class Recording(TorchFunctionMode):
                 args, kwargs = self._with_copies_of(refusal.args[0], args, kwargs)
         if guard.drawn:
             self.log.drawing[len(self.log.ops)] = guard.drawn
+        elif guard.reads_values:
+            self._reads_values = not guard.writes
         elif not guard.writes and func not in _ALTERING:
             if len(_harmless) > MAX_HARMLESS:
                 _harmless.clear()
@@ -319,6 +392,10 @@ class Recording(TorchFunctionMode):
             if not known and earlier in _Earlier(self._first_node):
                 self.log.obstacle = "it passes a custom Function a tensor from outside that no op reads"
         return codes
+
+
+def _codes_in(call: tuple[Any, ...]) -> list[int]:
+    return [part for part in call[4:] if type(part) is int]
 
 
 class _Earlier:

@@ -84,7 +84,7 @@ class Replay(Recording):
         self._calls, self._grad = iter(script.calls), _is_grad_enabled()
         self._codes, self.made = script.codes.copy(), script.blanks.copy()
 
-    def give(self, tensors: Sequence[Tensor]) -> None:
+    def give(self, tensors: Sequence[Tensor], maker: int = -1) -> None:
         """Takes the gradients of a backward for the blanks that stand for them."""
         for tensor, code in zip(tensors, next(self._calls, _ENDED).codes, strict=True):
             self._codes[id(tensor)], self.made[code] = code, tensor

@@ -334,6 +334,10 @@ class ObjectSnapshot:
         finally:
             self._searching = False
 
+    def origin_of(self, value: Any) -> tuple[Any, Any]:
+        """What holds it, and under which key."""
+        return self._origins.get(id(value), (None, None, None))[1:]
+
     def name_of(self, value: Any, key: Any = "") -> str:
         """How a user would write the object, or this part of it."""
         name, origins = "", self._origins | self._replaced

@@ -22,10 +22,11 @@ from anyrnn._core.errors import first_line
 from anyrnn._core.modes import autocast_state, has_values
 from anyrnn._core.trees import mapped
 from anyrnn._torch import in_transform, is_caching, missing, uncached
+from anyrnn._watch.attributes import Attribute, attributes_among, shapes_of
 from anyrnn._watch.guard import Draws
 from anyrnn._watch.record import Key, Log, Recording, bridged
 from anyrnn._watch.replay import Differs, Replay, Script, blank
-from anyrnn._watch.sandbox import MeetsHook, Sandbox, hook_kind, recorded
+from anyrnn._watch.sandbox import Changes, MeetsHook, Sandbox, hook_kind, recorded
 from anyrnn._watch.snapshot import Irreversible, ObjectSnapshot, switches_of
 
 
@@ -39,6 +40,8 @@ class Record:
     result: Any = None  # as the cell gave it, without a graph
     error: Exception | None = None  # that the step raised
     effects: tuple[int, str] | None = None  # as `Watching.avoid` takes them
+    attributes: Sequence[Attribute] = ()  # if the obstacle is only that it stores tensors in these
+    first_differs: bool = False  # the obstacle may be gone after a first step
     met_hook: bool = False
     is_replayed: bool = False  # so its result has no values
     frozen: bool = False  # neither the cell nor the values of its weights can change
@@ -178,21 +181,32 @@ def _settle(sandbox: Sandbox, step: "_Stepper") -> Record:
     whole = hash((settings, first.key, *first.log.numbers))
     if not (changes or escaped or first.log.written) and whole in scope.settled:
         sandbox.keep = True
-        if script is not None and not first.obstacle and first.log.first_reading is None and not snapshot.reseeds:
+        needs_values = first.log.first_reading is not None or first.log.answers
+        if script is not None and not first.obstacle and not needs_values and not snapshot.reseeds:
             scripts[key] = script, Record(first.key, script.log, first.rows, result=mapped(blank, first.result))
         else:
             scope.expect(key)
         return first
 
+    attributes = attributes_among(snapshot, changes, first.log)
+    if attributes and not first.obstacle and not step.writes_graph and _were_there(attributes, changes):
+        scope.settle(settings)
+        first.attributes, first.obstacle = attributes, sandbox.effect(changes, first.log.written)
+        return first
+
     present = snapshot.present()
     second, escaped = step(learns or bool(changes) or escaped)
-    effect = sandbox.effect(snapshot.changes(present), first.log.written)
+    later = snapshot.changes(present)
+    effect = sandbox.effect(later, first.log.written)
+    stores_only = effect and not step.writes_graph and attributes_among(snapshot, later, second.log)
     if effect is None and escaped:
         effect = "it keeps a tensor that it has computed"
     if effect is None and snapshot.reseeds and first.log.drawing:
         effect = "it sets the state of a random generator"
-    first.effects = None if effect is None else (switches_of(switches), effect)
+    first.effects = None if effect is None or stores_only else (switches_of(switches), effect)
+    first.first_differs = bool(stores_only)
     if effect is None and not _alike(first, second):
+        first.first_differs = bool(changes)
         effect = sandbox.effect(snapshot.changes(), []) or "what it computes changes from one step to the next"
     if effect is None:
         sandbox.keep = True
@@ -202,11 +216,26 @@ def _settle(sandbox: Sandbox, step: "_Stepper") -> Record:
     return first
 
 
+def _were_there(attributes: Sequence[Attribute], changes: Changes) -> bool:
+    """Each held tensors with the same features before the step."""
+    before = {(id(holder.owner), key): holder.contents.get(key) for holder, keys in changes for key in keys}
+    for each in attributes:
+        leaves = None if each.in_place else trees.flatten_like(each.structure, before[id(each.owner), each.key])
+        old = each.shapes if each.in_place else shapes_of(leaves or [])
+        if [(shape[1:], *rest) for shape, *rest in old] != [(shape[1:], *rest) for shape, *rest in each.shapes]:
+            return False
+    return True
+
+
 def _alike(first: Record, second: Record) -> bool:
     if first.key != second.key or first.log.numbers != second.log.numbers:
         return False
     # A step may make a weight anew each time, as from a NumPy array.
-    return all(ours is theirs or _equal(ours, theirs) for ours, theirs in zip(first.weights, second.weights))
+    answered = set(map(id, trees.tensors_in(first.log.answers)))
+    pairs = zip(first.weights, second.weights)
+    return all(
+        ours is theirs or _equal(ours.detach() if id(ours) in answered else ours, theirs) for ours, theirs in pairs
+    )
 
 
 def _equal(left: Tensor, right: Tensor) -> bool:
@@ -227,6 +256,7 @@ class _Stepper:
         self._cell, self._form, self._inputs, self._state = cell, form, inputs, state
         self._weights, self._snapshot, self._draws = weights, snapshot, Draws()
         self.script: Script | None = None
+        self.writes_graph = False
 
     def script_key(self) -> tuple[Any, ...]:
         return _script_key(self._snapshot, self._form, self._inputs, self._state, len(self._inputs[0]), 1)
@@ -257,12 +287,15 @@ class _Stepper:
             read_result(result, form, inputs, state)
         if nodes := recording.close(leaves, structure):
             recording.add_backwards(nodes)
-        log = recording.log
+        log, self.writes_graph = recording.log, recording.writes_graph
         is_plain = all(type(leaf) is Tensor and has_values(leaf) for leaf in recording.made) if scripted else False
         self.script = Script(recording, len(inputs + state)) if is_plain and recording.calls is not None else None
         result = trees.unflatten(structure, [leaf.detach() for leaf in leaves])
         record = Record(key_of(log), log, len(inputs[0]), log.obstacle, self._snapshot, result)
-        return record, list(map(weakref.ref, recording.made))
+        made = recording.made
+        if log.answers:  # their graph may hold what they were made from
+            made = [leaf for code, leaf in enumerate(made) if not recording.is_constant(code)]
+        return record, list(map(weakref.ref, made))
 
 
 def key_of(log: Log) -> Key:

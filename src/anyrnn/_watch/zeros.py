@@ -244,7 +244,7 @@ def _alike(left: Any, right: Any, tolerance: float = 1e-5) -> bool:
 
 
 def _have_same_ops(from_none: Record, from_zeros: Record, inputs: int, leaves: int) -> bool:
-    if any(record.obstacle or record.log.first_reading is not None for record in (from_none, from_zeros)):
+    if any(each.obstacle or each.log.answers or each.log.first_reading is not None for each in (from_none, from_zeros)):
         return False
     return _without_zeros(from_none.log, inputs, 0) == _without_zeros(from_zeros.log, inputs, leaves)
 

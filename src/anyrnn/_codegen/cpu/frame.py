@@ -45,8 +45,9 @@ def scratch_layout(
     schedule: Schedule, tile_rows: int, block_tokens: int, unit: int = CACHE_LINE
 ) -> dict[Hashable, int]:
     """Where each part of a worker's scratch memory begins, with the capacities and the size of it all."""
+    unit = 2 if schedule.row_weight > 1 else unit
     rows, tokens = round_up(tile_rows, unit), round_up(block_tokens, unit)
-    sums = [accumulator.pitch for node, accumulator in schedule.accumulators.items() if node.op == "outer"]
+    outers = [(node.params[0], total.pitch) for node, total in schedule.accumulators.items() if node.op == "outer"]
     sizes = {
         "progress": CACHE_LINE,
         "accumulators": schedule.accumulator_bytes,
@@ -54,7 +55,7 @@ def scratch_layout(
         "step_sizes": 8 * tokens,
         "block_records": 8 * tokens,
         "block_rows": 8 * tokens,
-        "block_panels": tokens * max(sums, default=0),
+        "block_panels": max((max(tokens, vectors) * pitch for vectors, pitch in outers), default=0),
         Region.STEP: schedule.region_bytes(Region.STEP, rows),
         Region.BLOCK: schedule.region_bytes(Region.BLOCK, tokens),
     }

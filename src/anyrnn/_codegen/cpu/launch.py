@@ -62,7 +62,8 @@ class LaidOut(NamedTuple):
 
 
 class Kernel:
-    def __init__(self, sweep: Sweep, target: Target, recorded: bool, frozen: bool) -> None:
+    def __init__(self, sweep: Sweep, target: Target, recorded: bool, frozen: bool, tile_rows: int = 0) -> None:
+        """Backward must have the `tile_rows` of forward."""
         self.schedule = Schedule(sweep.hoisting_only_products(), target.lanes)
         self.module, job = emit_kernel(self.schedule, recorded)
         self._code = jit.load(self.module, target)
@@ -86,12 +87,14 @@ class Kernel:
         self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
         self._tape_pitch, self._tape_slack = pitches[Region.TAPE], self.schedule.slack[Region.TAPE]
         tokens = BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1)
-        tokens = self._block_tokens = min(max(tokens, MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
+        self.tile_rows = tile_rows = tile_rows or -(-MAX_TILE_ROWS // self.schedule.row_weight)
+        least = max(-(-MIN_BLOCK_TOKENS // self.schedule.row_weight), tile_rows)
+        tokens = self._block_tokens = min(max(tokens, least), MAX_BLOCK_TOKENS)
         hoisted = self.schedule.sweep.before + self.schedule.sweep.after
         overlapped = min(_work(hoisted), _work(self.schedule.sweep.loop))
         relays = overlapped >= RELAY_WORK and self.schedule.accumulator_bytes <= MAX_RELAY_SUM_BYTES
         self._relay_tokens = RELAY_BLOCKS * tokens if relays else math.inf
-        layout = scratch_layout(self.schedule, MAX_TILE_ROWS, tokens)
+        layout = scratch_layout(self.schedule, tile_rows, tokens)
         self._scratch_bytes = layout["scratch_bytes"]
         # A carry that is not given is read from here, at a stride of 0.
         self._zeros = array.array("b", bytes(max((node.nbytes for node, _ in sweep.carry.values()), default=0)))

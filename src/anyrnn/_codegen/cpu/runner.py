@@ -27,7 +27,7 @@ from anyrnn._core.specs import RowSpec
 # Less forward work than this, in multiply-adds, is done before another thread has woken.
 WORK_PER_WORKER = 400_000
 # Of all the values that a step holds in memory for one row.
-MAX_ROW_BYTES = 1 << 20
+MAX_ROW_BYTES, MAX_ROW_WEIGHT = 1 << 20, 16
 # In backward each worker sums gradients as large as the weights. Beyond two workers, they share this much.
 MAX_SUM_BYTES = 256 << 20
 MAX_BINDERS = 32
@@ -50,7 +50,8 @@ class CpuRunner:
 
     def kernel(self, sweep: Sweep) -> Kernel:
         if sweep not in self._kernels:
-            kernel = Kernel(sweep, self._target, self._interface.differentiable, self._interface.frozen)
+            tile_rows = self.kernel(self.sweep).tile_rows if sweep.backward else 0
+            kernel = Kernel(sweep, self._target, self._interface.differentiable, self._interface.frozen, tile_rows)
             self._kernels.setdefault(sweep, kernel)
         return self._kernels[sweep]
 
@@ -181,5 +182,7 @@ def _add_totals(arguments: Arguments, partials: Mapping[Any, Tensor]) -> list[tu
 
 def _require_kernels(sweep: Sweep, lanes: int) -> None:
     SUPPORT.require(sweep)
-    if sum(Schedule(sweep.hoisting_only_products(), lanes).pitches.values()) > MAX_ROW_BYTES:
-        raise NotFusable(f"a step holds more than {MAX_ROW_BYTES >> 20} MB for each row")
+    schedule = Schedule(sweep.hoisting_only_products(), lanes)
+    most = MAX_ROW_BYTES * min(schedule.row_weight, MAX_ROW_WEIGHT)
+    if sum(schedule.pitches.values()) > most:
+        raise NotFusable(f"a step holds more than {most >> 20} MB for each row")

@@ -16,6 +16,8 @@ from anyrnn._compiler.views import Strides, dense_strides
 
 CACHE_LINE = 64
 MAX_FRINGE = 3
+# So many vectors in a row are enough for a product to run at full rate.
+MANY_VECTORS = 16
 # A worker spills its partial sums into its totals after so many tokens, which is some tens of blocks.
 SPILL_TOKENS = 1 << 13
 
@@ -92,6 +94,9 @@ class Schedule:
         self.pitches = dict.fromkeys(Region, 0)  # of all of a region's buffers together
         self.slack = dict.fromkeys(Region, 0)
         self.buffers: dict[Node, Buffer] = {}
+        # A row counts as so many ordinary ones, as when it is a whole batch.
+        counts = [node.params[0] for node in sweep.before + sweep.loop + sweep.after if node.op in ("matmul", "outer")]
+        self.row_weight = min(counts, default=max(sum(node.nbytes for node, _ in sweep.carry.values()) >> 13, 1))
         # Forward and backward lay out the tape alike, because it comes first and depends on nothing else.
         self.tape = {node: self._allocate(node, Region.TAPE) for node in sweep.tape}
         self._given = {*sweep.inputs, *sweep.constants, *(sweep.tape if sweep.backward else ())}
@@ -115,7 +120,7 @@ class Schedule:
         self.accumulators = self._lay_out_accumulators()
         # A product of several vectors for each token adds to its sum once for each.
         vectors = max((node.params[0] for node in self.accumulators if node.op == "outer"), default=1)
-        self.spill_tokens = max(SPILL_TOKENS // vectors, 1)
+        self.spill_tokens = max(SPILL_TOKENS // (1 if vectors >= MANY_VECTORS else vectors), 1)
 
     def base(self, node: Node) -> Node:
         """The node whose buffer holds this one's elements."""
@@ -140,7 +145,7 @@ class Schedule:
         return self.buffers[node]
 
     def region_bytes(self, region: Region, capacity: int) -> int:
-        """`capacity` is a multiple of CACHE_LINE, so that every buffer is aligned."""
+        """Every buffer is aligned if `capacity` is a multiple of CACHE_LINE, or the rows are heavy."""
         return capacity * self.pitches[region] + self.slack[region]
 
     def _allocate(self, node: Node, region: Region) -> Buffer:
@@ -148,7 +153,7 @@ class Schedule:
         pitch = node.nbytes
         if node.op == "matmul":
             pitch += -node.params[2] * 4 % vector
-        if pitch >= vector:
+        if pitch >= vector or (self.row_weight > 1 and region is not Region.TAPE):
             pitch = round_up(pitch, vector)
         if pitch % 1024 == 0:  # such a column would fall into a few cache sets
             pitch += CACHE_LINE

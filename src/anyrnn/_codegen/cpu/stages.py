@@ -8,7 +8,7 @@ from anyrnn._codegen.cpu import fringe, matmul, pointwise
 from anyrnn._codegen.cpu.code import F32, F64, VOID, Value, vector
 from anyrnn._codegen.cpu.frame import Frame
 from anyrnn._codegen.cpu.passes import add_into, emit_pass
-from anyrnn._codegen.cpu.schedule import Pass
+from anyrnn._codegen.cpu.schedule import MANY_VECTORS, Pass
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.ops import RUNNING
 from anyrnn._compiler.views import dense_strides
@@ -36,7 +36,32 @@ def emit_product(frame: Frame, node: Node, first: Value | int, count: Value, las
     left, left_pitch = frame.address(node.args[0], first)
     packed = frame.job.pointer("panels") + schedule.panels[schedule.weight_of(node)]
     panels, columns = schedule.split_columns(n, k)
-    # In rising order, so that what one row's last vector spills into the next is overwritten.
+    if m == 1 or last_first:
+        _by_vector(frame, node, first, count, last_first)
+        return
+    with code.either(count < m) as (few_tokens, many_tokens):
+        with few_tokens, code.loop(count) as token:
+            to, rows = result + token * result_pitch, (left + token * left_pitch, 4 * k)
+            # A last panel that is partly used spills into the next vector, so it goes first.
+            whole = min(panels, n // schedule.lanes)
+            done = 4 * whole * schedule.lanes
+            if whole < panels:
+                code.call(matmul.PRODUCT, VOID, to + done, 4 * n, *rows, packed + done * k, k, 1, m)
+            code.call(matmul.PRODUCT, VOID, to, 4 * n, *rows, packed, k, whole, m)
+            if columns:
+                code.call(f"{fringe.PRODUCT}_{columns}", VOID, to + done, 4 * n, *rows, packed + done * k, k, m)
+        with many_tokens:
+            _by_vector(frame, node, first, count, last_first)
+
+
+def _by_vector(frame: Frame, node: Node, first: Value | int, count: Value, last_first: bool) -> None:
+    """The first vector of all tokens, then the second, so that what one spills into the next is overwritten."""
+    code, schedule = frame.code, frame.schedule
+    m, k, n = node.params
+    result, result_pitch = frame.address(node, first)
+    left, left_pitch = frame.address(node.args[0], first)
+    packed = frame.job.pointer("panels") + schedule.panels[schedule.weight_of(node)]
+    panels, columns = schedule.split_columns(n, k)
     with code.loop(m) as i:
         to, rows = result + i * (4 * n), (left + i * (4 * k), left_pitch)
         if last_first:
@@ -60,13 +85,19 @@ def _emit_outer(frame: Frame, node: Node, first: Value | int, count: Value) -> N
     (left, left_pitch), (right, right_pitch) = reversed(factors) if total.transposed else factors
     result, packed = frame.scratch("accumulators") + total.offset, frame.scratch("block_panels")
     panels, columns = frame.schedule.split_columns(total.width, total.height)
-    with code.loop(node.params[0]) as i:
-        rows, source = (left + i * (4 * total.height), left_pitch), right + i * (4 * total.width)
-        code.call(matmul.PACK, VOID, packed, source, right_pitch, 4, count, total.width, 0, panels)
-        code.call(matmul.ADD_OUTER, VOID, result, total.pitch, *rows, packed, count, panels, total.height)
+    # The depth of each product is either the tokens or the vectors of one.
+    vectors, sizes = code.value(node.params[0]), (4 * total.height, 4 * total.width)
+    by_token = node.params[0] >= MANY_VECTORS
+    (products, *steps), (depth, *strides) = [(vectors, *sizes), (count, left_pitch, right_pitch)][
+        :: -1 if by_token else 1
+    ]
+    with code.loop(products) as i:
+        rows, source = (left + i * steps[0], strides[0]), right + i * steps[1]
+        code.call(matmul.PACK, VOID, packed, source, strides[1], 4, depth, total.width, 0, panels)
+        code.call(matmul.ADD_OUTER, VOID, result, total.pitch, *rows, packed, depth, panels, total.height)
         if columns:
             done = 4 * (total.width - columns)
-            arguments = result + done, total.pitch, *rows, source + done, right_pitch, count, total.height
+            arguments = result + done, total.pitch, *rows, source + done, strides[1], depth, total.height
             code.call(f"{fringe.ADD_OUTER}_{columns}", VOID, *arguments)
 
 

@@ -88,7 +88,7 @@ def _names(structure: trees.Structure, name: str) -> list[str]:
     """Such as `x`, `state.0` and `y.logits`."""
     if structure.kind is Tensor:
         return [name]
-    steps = getattr(structure.kind, "_fields", None) or structure.keys or range(len(structure.children))
+    steps = trees.field_names(structure) or trees.keys_of(structure)
     return [path for step, child in zip(steps, structure.children) for path in _names(child, f"{name}.{step}")]
 
 

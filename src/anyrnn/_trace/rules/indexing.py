@@ -9,7 +9,7 @@ import torch
 
 from anyrnn._compiler.graph import MIXES_ROWS
 from anyrnn._compiler.ir import Check, Kind, Node, Shape
-from anyrnn._compiler.views import dense_strides
+from anyrnn._compiler.views import Strides, dense_strides
 from anyrnn._core.errors import NotFusable
 from anyrnn._trace.rules.table import NoKernel, Result, rule
 from anyrnn._trace.traced import Traced, checked, pointwise, positions
@@ -99,6 +99,25 @@ def _along(x: Traced, dim: int, index: Traced) -> Indices:
     return [*[None] * dim, _in_range(index.reshape((math.prod(index.full_shape),)), x.shape[dim])]
 
 
+def _without_repeats(x: Traced, dim: int, index: Traced) -> Indices | None:
+    """An index that has been expanded over the last axes picks whole runs."""
+    node = index.node.args[0] if index.node.op == "copy" else index.node
+    if node.op != "view" or index.full_shape[dim + 1 :] != x.full_shape[dim + 1 :] or (x.axis or 0) > dim:
+        return None
+    given = iter(node.params.strides)
+    strides = [next(given) if size > 1 else 0 for size in index.shape]
+    if any(strides[dim + 1 :]) or (index.axis or 0) > dim:
+        return None
+    is_shared = node.kind is Kind.SHARED and not any(strides[:dim]) and index.full_shape[:dim] == x.full_shape[:dim]
+    kept = slice(dim if is_shared else 0, dim + 1)
+    picked = x.graph.view(node.args[0], Strides(index.shape[kept], tuple(strides[kept]), node.params.offset))
+    if is_shared:
+        return _along(x, dim, Traced(x.batch, picked, index.shape[kept], None))
+    picked = picked if index.axis is None else x.graph.for_each_row(picked)
+    narrow = replace(index, node=picked, shape=index.shape[kept])
+    return [*(positions(narrow, axis, per_row=True) for axis in range(dim)), _in_range(narrow, x.shape[dim])]
+
+
 def _for_each(x: Traced, dim: int, index: Traced) -> Indices:
     """For `gather`."""
     dim = x.feature_axis(dim)
@@ -106,6 +125,8 @@ def _for_each(x: Traced, dim: int, index: Traced) -> Indices:
         raise NotFusable(MIXES_ROWS)
     if index.axis not in (None, dim) and (x.axis is None or index.shape[index.axis] != 1):
         raise NoKernel
+    if (narrow := _without_repeats(x, dim, index)) is not None:
+        return narrow
     return [
         _in_range(index, x.shape[dim]) if axis == dim else positions(index, axis, per_row=True)
         for axis in range(len(x.shape))

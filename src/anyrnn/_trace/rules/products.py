@@ -10,6 +10,7 @@ from anyrnn._trace.traced import Traced, cat
 
 # An axis of this length fills the vectors of any processor.
 _LONG = 32
+_MAX_HEADS = 16
 
 
 @rule("mm")
@@ -36,7 +37,8 @@ def dot(out: Result, left: Traced, right: Traced) -> Traced:
 @rule("bmm")
 def bmm(out: Result, left: Traced, right: Traced) -> Traced:
     """Within each row, or one product with weights for each head. `einsum` comes here too."""
-    if 0 in (left.axis, right.axis):
+    of_rows = [side.node.kind is Kind.ROW for side in (left, right)]
+    if 0 in (left.axis, right.axis) or (out.batch.is_one_row and (all(of_rows) or out.shape[0] > _MAX_HEADS)):
         return _within_rows(left, right)
     if left.axis is None and right.axis is None and Kind.SUMMED in (left.node.kind, right.node.kind):
         raise NotFusable(MIXES_ROWS)

@@ -18,7 +18,9 @@ def _noise(like: Result, method: str, *args: Any, dtype: torch.dtype | None = No
     batch = like.batch
     order = sorted(range(len(like.shape)), key=lambda dim: -like.strides[dim])
     shape, axis = batch.split([like.shape[dim] for dim in order])
-    node = batch.graph.input("noise", len(batch.noise), shape, dtype or like.dtype, shared=axis is None)
+    node = batch.graph.input(
+        "noise", len(batch.noise), shape, dtype or like.dtype, axis is None and not batch.is_one_row
+    )
     args = tuple(_as_argument(batch, method, arg) for arg in args)
     batch.noise.append(Draw(node, method, args, node.dtype, math.prod(shape[: axis or 0])))
     return Traced(batch, node, shape, axis).permute([order.index(dim) for dim in range(len(order))])

@@ -8,7 +8,7 @@ from typing import Any
 from anyrnn._compiler.views import Strides
 from anyrnn._core.errors import NotFusable
 from anyrnn._trace.rules.table import NoKernel, Result, rule
-from anyrnn._trace.traced import Traced, cat
+from anyrnn._trace.traced import Traced, cat, pointwise
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "prims.squeeze")
 _IDENTITIES = ("alias", "detach", "clone", "prims.view_of", "prims.clone", "_conj", "conj_physical")
@@ -24,6 +24,11 @@ def reshape(out: Result, x: Traced, *_: Any, **__: Any) -> Traced:
 @rule("_to_copy", "prims.convert_element_type")
 def convert(out: Result, x: Traced, *_: Any, **__: Any) -> Traced:
     return x.to(out.dtype)
+
+
+@rule("_neg_view")
+def negated(out: Result, x: Traced) -> Traced:
+    return pointwise("neg", x)
 
 
 @rule("copy")
