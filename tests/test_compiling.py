@@ -12,6 +12,7 @@ from models import MODELS, assert_same_as_eager, call_for
 from oracle import assert_close, python
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import anyrnn
 from anyrnn._graph import op
@@ -84,6 +85,54 @@ def test_widths_that_begin_as_symbols():
         fast = compiled(lambda x, cell=cell: anyrnn.scan(cell, x)[0], dynamic=True)[0]
         for x in (torch.randn(6, 4, 3), torch.randn(7, 9, 3)):
             assert_close(fast(x), anyrnn.scan(cell, x, backend="reference")[0])
+
+
+@pytest.mark.parametrize("is_special", [lambda rows: rows > 16, lambda rows: rows == 8])
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+def test_a_branch_on_the_number_of_rows(is_special):
+    cell = Elman(shape=lambda z: z * (2 if is_special(len(z)) else 1))
+    fast = compiled(lambda x: anyrnn.scan(cell, x)[0], fullgraph=False)[0]
+    for rows in (3, 5, 8, 17, 6):
+        x = torch.randn(4, rows, 3)
+        assert_close(fast(x), anyrnn.scan(cell, x, backend="reference")[0])
+
+
+def test_a_cell_that_holds_the_number_of_rows_runs_between_graphs():
+    def run(x):
+        keep = x[0].sin()
+        return anyrnn.scan(lambda x, h: torch.tanh(x + h * keep).view(len(keep), -1), x, x[0])[0]
+
+    x = torch.randn(6, 4, 3)
+    assert_close(compiled(run, fullgraph=False)[0](x), run(x))
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"anyrnn cannot compile.*other numbers of rows"):
+        compiled(run)[0](x)
+
+
+def test_around_transforms_and_checkpoints():
+    cell, x = Elman(), torch.randn(2, 5, 4, 3)
+    mapped = torch.func.vmap(torch.func.grad(lambda x: anyrnn.scan(cell, x)[0].sin().sum()))
+    assert_close(compiled(mapped, fullgraph=False)[0](x), mapped(x))
+
+    def run(x):
+        return anyrnn.scan(lambda x, h: nn.functional.dropout(x) + 0 * h, x, torch.zeros(4, 3))[0].square() / 2
+
+    x = x[0].requires_grad_()
+    y = compiled(lambda x: checkpoint(run, x, use_reentrant=False))[0](x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0] * x / 2, y)
+
+
+def test_torchs_layer_as_a_cell_and_a_cell_that_turns_autocast_off():
+    layer, inner, x = nn.GRU(3, 5), Elman(), torch.randn(5, 4, 3)
+
+    def island(x, h):
+        with torch.autocast("cpu", enabled=False):
+            return inner(x, h)
+
+    def run(x):
+        return anyrnn.scan(layer, x)[0].sum() + anyrnn.scan(island, x, inner.initial_state(4))[0]
+
+    assert_close(compiled(run)[0](x), run(x))
 
 
 def test_an_attribute_that_the_graph_sets_first():

@@ -116,7 +116,7 @@ def stored_call(text):
     cell, x = LayerNormLSTM(3, 5), torch.randn(6, 2, 3)
     weights = [cell.from_x.weight, *cell.norm_x.parameters(), cell.from_h.weight, *cell.norm_h.parameters()]
     tensors = [*weights, *cell.norm_c.parameters(), x, *cell.initial_state(2)]
-    y = torch.ops.anyrnn.scan(text, tensors, None, None, None, None, False, False, None, "auto", False, 0)[0]
+    y = torch.ops.anyrnn.scan(text, tensors, None, None, None, None, False, False, None, "auto", False, 0, None)[0]
     return cell, x, y
 
 
@@ -142,3 +142,20 @@ def test_the_text_of_a_program_never_becomes_code(old, new):
 def test_a_layer_keeps_torchs_op_where_that_serves():
     graph = torch.export.export(Model(anyrnn.convert(nn.GRU(3, 5)), ()), (torch.randn(5, 4, 3),)).graph
     assert "aten.gru" in str(graph) and "anyrnn" not in str(graph)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_with_a_computed_weight_and_with_two_draws():
+    class Twice(nn.Linear):
+        def forward(self, x):
+            weight = self.weight * 2
+
+            def step(x, h):
+                return nn.functional.dropout(torch.tanh(x + h @ weight), 0.5, self.training)
+
+            return torch.stack([anyrnn.scan(step, x, x[0])[0] for _ in range(2)])
+
+    model, x = Twice(3, 3), torch.randn(6, 4, 3)
+    assert_close(torch.jit.trace(model.eval(), x)(x), model(x))
+    traced = torch.jit.trace(model.train(), x, check_trace=False)
+    assert not any(torch.equal(*traced(x)) for _ in range(3))

@@ -566,3 +566,17 @@ def test_the_fields_of_a_named_tuple_can_be_read():
             return Pair(h := super().forward(x, state.h), state.total + h)
 
     compare(Summing(), torch.randn(4, 2, 3))
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+def test_classes_of_one_name_with_other_functions_as_forward():
+    def counting(self, x, h):
+        self.count += 1
+        return h + x * self.count
+
+    x = torch.ones(6, 2, 3)
+    for forward in [lambda self, x, h: h + x] * 3 + [counting]:
+        cell = type("Cell", (nn.Module,), {"forward": forward})()
+        cell.count = 0
+        final = anyrnn.scan(cell, x, x[0])[1]
+    assert (cell.count, final[0, 0]) == (6, 22)

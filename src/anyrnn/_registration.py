@@ -11,7 +11,7 @@ from typing import Any
 
 SCHEMA = (
     "str program, Tensor[] tensors, Tensor? lengths, Tensor? mask, Tensor? starts, Tensor? detach, bool reverse, "
-    "bool batch_first, int? memory, str backend, bool keeps_tape, int serial"
+    "bool batch_first, int? memory, str backend, bool keeps_tape, int serial, Tensor? beside"
 )
 
 

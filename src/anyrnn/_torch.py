@@ -129,6 +129,10 @@ frame_evaluation = optional("torch._C:_dynamo.eval_frame")
 meta_functions = optional("torch._decomp:meta_table")
 DYNAMO = "torch._dynamo"
 VARIABLE_BUILDER = "torch._dynamo.variables.builder:VariableBuilder"
+DYNAMO_UTILS, AS_RUNTIME_ERROR = "torch._dynamo.utils", "_wrap_graph_break_with_torch_runtime_err"
+CURRENT_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"
+UNSUPPORTED = "torch._dynamo.exc:Unsupported"
+autocast_in_graph = [optional(f"torch.amp:_{name}_autocast") for name in ("enter", "exit")]
 DYNAMO_CONFIG = "torch._dynamo:config"
 COMPTIME = "torch._dynamo.comptime:comptime"
 WRAP = "torch._higher_order_ops.wrap:wrap"
@@ -156,6 +160,18 @@ def paths_being_traced(builder: Any) -> list[str]:
             paths.append(frame.f_code.co_filename)
             frame = frame.parent
     return paths
+
+
+def names_being_traced(builder: Any) -> tuple[str, ...]:
+    """In the innermost frame's code."""
+    with contextlib.suppress(AttributeError):
+        return tuple(builder.tx.output.current_tx.f_code.co_names)
+    return ()
+
+
+def count_traced(op: str) -> int:
+    """So far, by torch.jit.trace."""
+    return len(get_tracing_state().graph().findAllNodes(op))
 
 
 def is_fake_mode_active() -> bool:

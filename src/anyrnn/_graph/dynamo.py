@@ -32,6 +32,7 @@ from anyrnn._graph.op import op_for
 from anyrnn._graph.request import Request, capture_of, made_up_call, op_call, spec_of
 from anyrnn._graph.subgraphs import SubgraphCell, step_argument, step_results
 from anyrnn._run.bound_cell import BoundCell, FrozenBase, bind_cell
+from anyrnn._torch import in_transform
 from anyrnn._watch.zeros import find_zero_state
 
 comptime, wrap = _torch.optional(_torch.COMPTIME), _torch.optional(_torch.WRAP)
@@ -59,17 +60,26 @@ def trace_scan(cell: Any, x: Any, state: Any = None, **options: Any) -> tuple[An
         break_graph(
             f"anyrnn cannot compile this scan, because {request.obstacle}; change that, or leave out fullgraph=True"
         )
+    if in_transform():
+        break_graph(
+            "anyrnn cannot compile a scan inside vmap or grad; leave out fullgraph=True, or compile around less"
+        )
+    if isinstance(cell, nn.Module) and any(module._forward_pre_hooks for module in cell.modules()):
+        break_graph(
+            "anyrnn cannot compile a cell with hooks, as prune and the old weight_norm add; use "
+            "torch.nn.utils.parametrizations, or leave out fullgraph=True"
+        )
     if any(of is not None and not isinstance(of, Tensor) for of in request.given_flags):
         prefer_break()  # each list would be compiled anew
     cell, initial_state = layer_step(cell) if is_layer else (cell, _initial_state_of(cell))
     initial = initial_state(request.rows) if initial_state and (state is None or request.has_starts) else None
 
-    counts = list(ROW_COUNTS)
-    if has_static_value(request.rows) and request.rows:
-        counts.append(int(guard_scalar(request.rows)))
+    # Where the call's own number is a symbol, a step is traced on that too, only for Dynamo to guard what it asks of it.
+    symbolic = [] if has_static_value(request.rows) else [request.rows]
+    counts = [*ROW_COUNTS, _ask_present_value(request.rows)]
     form, from_none = StepSpec(request.x, request.context, NOTHING), []
     if state is None and initial is None:
-        traced = [wrap(_step, cell, request, form, None, rows) for rows in counts]
+        traced = [wrap(_step, cell, request, form, None, rows) for rows in counts + symbolic]
         from_none, result = [mark for mark, _ in traced], traced[0][1]
         if is_pair(result) and not isinstance(cell, nn.LSTMCell) and _ask_whether_state_is_second(cell, request):
             result = result[1]
@@ -79,7 +89,7 @@ def trace_scan(cell: Any, x: Any, state: Any = None, **options: Any) -> tuple[An
     if initial_state and initial is None and torch.is_grad_enabled() and isinstance(cell, nn.Module):
         leaves = _tied(leaves, cell)
     form = StepSpec(request.x, request.context, structure)
-    traced = [wrap(_step, cell, request, form, leaves, rows) for rows in counts]
+    traced = [wrap(_step, cell, request, form, leaves, rows) for rows in counts + symbolic]
     outputs, output_structure, following = traced[0][1]
     groups = request.sequences, request.constants, leaves, starts_from
     steps = [mark for mark, _ in traced], from_none
@@ -136,6 +146,17 @@ def _tied(state: list[Tensor], cell: nn.Module) -> list[Tensor]:
             zero = weight.unsqueeze(0)[:0].sum().real
             state = [leaf + zero.to(leaf) if leaf.is_floating_point() else leaf for leaf in state]
     return state
+
+
+def _ask_present_value(size: Any) -> int:
+    comptime(_find_present_value)
+    return int(_answer())
+
+
+def _find_present_value(context: Any) -> None:
+    """Without a guard."""
+    size = context.get_local("size")
+    _answers.last = int(size.as_fake().node.hint) if size.is_dynamic() else size.as_python_constant()
 
 
 def _ask_whether_state_is_second(cell: Any, request: Request) -> bool:
@@ -205,12 +226,13 @@ def _link(context: Any) -> None:
     graph, output = context.graph(), _torch.translator_of(context).output
     node = next(node for node in reversed(graph.nodes) if node.target is _placeholder)
     subgraphs = [mark.args[0] for marks in node.args[7:9] for mark in marks]
+    concrete = [mark.args[0] for marks in node.args[7:9] for mark in marks[: len(node.args[6])]]
     grad, failure = torch.is_grad_enabled(), ""
     # A float that changes is a weight if it can be, and otherwise a constant, for whose every value Dynamo compiles.
     for floats_as_tensors in (True, False):
         try:
             with outside_tracers(), isolated(grad):
-                _replace(node, SubgraphCell.of(subgraphs, node.args[6], output.nn_modules, floats_as_tensors))
+                _replace(node, SubgraphCell.of(concrete, node.args[6], output.nn_modules, floats_as_tensors))
             break
         except (NotFusable, ValueError) as refusal:
             failure = str(refusal) if isinstance(refusal, NotFusable) else first_line(refusal)
@@ -222,7 +244,7 @@ def _link(context: Any) -> None:
 
 
 def _replace(node: Any, cell: SubgraphCell) -> None:
-    sequences, constants, state, initial, flags, settings, counts, _, from_none, *_ = node.args
+    sequences, constants, state, initial, flags, settings, _, _, from_none, *_ = node.args
 
     def described(nodes: Sequence[fx.Node], leading: int) -> list[tuple[RowSpec, bool]]:
         return [(spec_of(leaf, leading), leaf.requires_grad) for leaf in map(_value_of, nodes)]
@@ -235,7 +257,7 @@ def _replace(node: Any, cell: SubgraphCell) -> None:
     form = StepSpec(flat(sequences), flat(constants) if constants else NOTHING, flat(state))
     step = FunctionCell(cell)
     step.label = "the cell"
-    call = made_up_call(BoundCell(step, step), form, groups, counts[-1] if len(counts) > len(ROW_COUNTS) else 0)
+    call = made_up_call(BoundCell(step, step), form, groups, cell.counts[-1])
     if from_none:
         find_zero_state(step, form._replace(state=NOTHING), [leaf[0] for leaf in call.operands.inputs], restarts=True)
     record, capture = capture_of(call)

@@ -1,11 +1,14 @@
 """A scan under torch.export and torch.jit.trace, which run the model's own Python and record the ops that it calls."""
 
+import contextlib
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyrnn._cell.function import name_of
+from anyrnn._cell.replica import swap_for, swapped
 from anyrnn._cell.step import StepSpec
 from anyrnn._cell.stock import is_stock
 from anyrnn._core import trees
@@ -15,7 +18,7 @@ from anyrnn._graph.op import op_for
 from anyrnn._graph.request import Request, capture_of, made_up_call, op_call, spec_of
 from anyrnn._run.arguments import Call
 from anyrnn._run.bound_cell import BoundCell
-from anyrnn._torch import count_dispatch_modes, is_fake_mode_active, is_tracing, missing
+from anyrnn._torch import count_dispatch_modes, count_traced, is_fake_mode_active, is_tracing, missing
 from anyrnn._watch.derived import with_weights_derived
 from anyrnn._watch.observe import observe
 from anyrnn._watch.stand_ins import StandIns
@@ -66,19 +69,32 @@ def _record(bound: BoundCell, request: Request, state: Any) -> tuple[Any, Any]:
         made = [sequences[0].new_zeros((request.rows, *spec.features), dtype=spec.dtype) for spec in zeros.specs]
         state = trees.unflatten(zeros.structure, made)
     leaves, starts_from, structure = request.read_state(state, initial)
-    flags, is_numbered = request.flags(), not is_tracing()  # whose check wants two traces to be the same
+    # The check of torch.jit.trace wants two traces to be the same.
+    flags, serial = request.flags(), 1 + count_traced("anyrnn::noisy_scan") if is_tracing() else None
     with outside_tracers():
         with isolated(True):
             groups.append([(spec_of(leaf, 1), True) for leaf in leaves])
             call = made_up_call(plain, form._replace(state=structure), groups, rows)
         with isolated(grad or _ops_of(call, True) == _ops_of(call, False)):
             record, capture = capture_of(call)
+            # That check runs without grad, where a weight that the model has computed would seem to need none.
+            computed = [leaf for leaf in record.weights if serial and _may_be_computed(leaf)]
+            if computed and capture.program.interface.differentiable:
+                copies = [leaf.detach().requires_grad_() for leaf in computed]
+                with contextlib.suppress(NotFusable):
+                    learning = swapped(call.cell, swap_for(zip(computed, copies)))
+                    record, capture = capture_of(dataclasses.replace(call, cell=learning))
+                    stand_ins.remember(copies, computed)
             samples = capture.weights(record)
         tensors = [*map(stand_ins.original, samples), *sequences, *constants, *leaves, *starts_from]
-        arguments = op_call(capture.program, samples, tensors, flags, request.settings(), False, is_numbered)
+        arguments = op_call(capture.program, samples, tensors, flags, request.settings(), False, serial)
     *results, _ = op_for(capture.program)(*arguments)
     y, final = results[: -len(leaves)], results[-len(leaves) :]
     return trees.unflatten(capture.output_structure, y), trees.unflatten(structure, final)
+
+
+def _may_be_computed(weight: Tensor) -> bool:
+    return type(weight) is Tensor and weight.is_floating_point() and not weight.requires_grad
 
 
 def _ops_of(call: Call, grad: bool) -> Any:

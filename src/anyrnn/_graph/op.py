@@ -1,7 +1,8 @@
 """The ops `anyrnn::scan` and `anyrnn::scan_backward`, which hold a program as text. `_registration` defines them.
 
 `tensors` are flat, in the order of the program's `Interface`. With `batch_first`, sequences and flags are rows
-first. A program with noise has the op `noisy_scan`, whose `serial` keeps a compiler from merging two equal calls.
+first. A program with noise has the op `noisy_scan`, whose `serial` keeps a compiler from merging two equal calls,
+and `beside` shows it the device whose generator is used.
 
 The size of a tape depends on the lengths, so it is no result of the op. The last result is a small *ticket* instead,
 which the tape lives as long as. Where that is gone, or none was kept, backward runs forward again.
@@ -50,6 +51,7 @@ class OpCall(NamedTuple):
     backend: str
     keeps_tape: bool
     serial: int
+    beside: Any
 
     def program(self) -> Program:
         return from_text(self.text, self.tensors[-1].device)
@@ -168,7 +170,7 @@ def fake_backward(ticket: Tensor, upstream: Any, wanted: list[bool], *arguments:
 
 def set_up(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     call = OpCall(*inputs)
-    ctx.call = call._replace(tensors=(), lengths=None, mask=None, starts=None, detach=None)
+    ctx.call = call._replace(tensors=(), lengths=None, mask=None, starts=None, detach=None, beside=None)
     ctx.save_for_backward(output[-1], call.lengths, call.mask, call.starts, call.detach, *call.tensors)
     ctx.set_materialize_grads(False)
 

@@ -1,5 +1,7 @@
-"""Two changes to Dynamo, which hold only for what anyrnn runs. Where either cannot be made, the graph breaks there."""
+"""Changes to Dynamo, which hold only for what anyrnn runs. Where one cannot be made, Dynamo does as it would."""
 
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -9,6 +11,33 @@ from anyrnn._core.errors import PACKAGE
 
 
 def register() -> None:
+    _take_layers_and_floats()
+    _break_where_rows_do_not_fit()
+
+
+def _break_where_rows_do_not_fit() -> None:
+    """An op that fails on fake tensors ends the compile, but in a step it may only be the made-up number of rows."""
+    utils, current = sys.modules.get(_torch.DYNAMO_UTILS), _torch.optional(_torch.CURRENT_TRANSLATOR)
+    as_error, unsupported = getattr(utils, _torch.AS_RUNTIME_ERROR, None), _torch.optional(_torch.UNSUPPORTED)
+    if as_error is None or current is None or unsupported is None:
+        return
+
+    def as_break(describe: Any) -> Any:
+        if not any(path.startswith(PACKAGE) for path in _torch.paths_being_traced(SimpleNamespace(tx=current()))):
+            return as_error(describe)
+        try:
+            describe()
+        except unsupported as failure:
+            raise unsupported(
+                "anyrnn cannot compile this cell into one op, because it fails on other numbers of rows than the "
+                "call's. Take sizes from the step's own x and pass what each row has as context=, or leave out "
+                f"fullgraph=True.\n{failure}"
+            ) from None
+
+    setattr(utils, _torch.AS_RUNTIME_ERROR, as_break)
+
+
+def _take_layers_and_floats() -> None:
     builder, config = _torch.optional(_torch.VARIABLE_BUILDER), _torch.optional(_torch.DYNAMO_CONFIG)
     wrap_module, wrap_float = getattr(builder, "wrap_module", None), getattr(builder, "wrap_symfloat", None)
     if wrap_module is None or wrap_float is None or not hasattr(config, "allow_rnn"):
@@ -18,7 +47,7 @@ def register() -> None:
         """Dynamo breaks the graph at the sight of any `nn.LSTM`, `GRU` or `RNN`, and has one switch for all of them."""
         if isinstance(value, nn.RNNBase):
             paths = [type(value).forward.__code__.co_filename, *_torch.paths_being_traced(self)[:1]]
-            if any(path.startswith(PACKAGE) for path in paths):
+            if any(path.startswith(PACKAGE) for path in paths) or "scan" in _torch.names_being_traced(self):
                 with config.patch(allow_rnn=True):
                     return wrap_module(self, value)
         return wrap_module(self, value)

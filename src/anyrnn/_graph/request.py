@@ -108,13 +108,13 @@ def op_call(
     flags: Sequence[Any],
     settings: Sequence[Any],
     keeps_tape: bool,
-    is_numbered: bool = True,
+    serial: int | None = None,
 ) -> OpCall:
     """Raises `NotFusable` now if the backend cannot run it. `samples` stand for the weights."""
     reverse, batch_first, memory, shares, backend = settings
     choose_executor(program, backend, Grid(STEPS, ROWS), samples)
-    serial = next(_serials) if program.step.noise and is_numbered else 0
+    drawing = (serial or next(_serials), tensors[-1]) if program.step.noise else (0, None)
     lengths, mask, starts, detach = flags
     budget = read_memory(memory)
     options = reverse, batch_first, budget and budget // shares, backend
-    return OpCall(to_text(program), list(tensors), lengths, mask, starts, detach, *options, keeps_tape, serial)
+    return OpCall(to_text(program), list(tensors), lengths, mask, starts, detach, *options, keeps_tape, *drawing)

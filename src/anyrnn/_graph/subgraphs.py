@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from anyrnn._core.errors import NotFusable
 from anyrnn._watch.stand_ins import made_up_weight
 
+_NAMED = ("get_attr", "call_module")
 _DEPENDS_ON_ROWS = "what it computes depends on the number of rows"
 
 
@@ -69,8 +70,8 @@ class _Step:
 class SubgraphCell:
     """Takes flat tuples, and gives `(outputs, state)`. It reads made-up weights, each in place of a node."""
 
-    def __init__(self, modules: Mapping[str, Any], counts: Sequence[int], floats_as_tensors: bool) -> None:
-        self._modules, self._counts, self._floats_as_tensors = modules, counts, floats_as_tensors
+    def __init__(self, modules: Mapping[str, Any], counts: Sequence[Any], floats_as_tensors: bool) -> None:
+        self._modules, self.counts, self._floats_as_tensors = modules, counts, floats_as_tensors
         self._rows = _Rows()
         self._weights: dict[fx.Node, Tensor] = {}
         self._steps: list[_Step] = []  # from a state, and from None
@@ -78,7 +79,7 @@ class SubgraphCell:
 
     @staticmethod
     def of(
-        calls: Sequence[fx.Node], counts: Sequence[int], modules: Mapping[str, Any], floats_as_tensors: bool
+        calls: Sequence[fx.Node], counts: Sequence[Any], modules: Mapping[str, Any], floats_as_tensors: bool
     ) -> "SubgraphCell":
         """`calls` call the subgraphs, one for each of the `counts`. Those for a state of None may follow."""
         cell = SubgraphCell(modules, counts, floats_as_tensors)
@@ -98,7 +99,13 @@ class SubgraphCell:
         raise NotFusable("it reads a tensor that torch.compile has not seen")
 
     def _step_of(self, calls: Sequence[Any]) -> _Step:
-        modules, given = zip(*[_without_symbols(self._modules[call.args[0].target], call.args[1:]) for call in calls])
+        modules, given = [], []
+        for call in calls:
+            module = self._modules[call.args[0].target]
+            outer = dict(zip(module.graph.find_nodes(op="placeholder"), call.args[1:], strict=True))
+            plain, kept = _without_symbols(module)
+            modules.append(plain)
+            given.append([outer[node] for node in kept])
         if any(arguments != given[0] for arguments in given):
             raise NotFusable(_DEPENDS_ON_ROWS)
         module = self._for_any_rows(modules)
@@ -145,8 +152,8 @@ class SubgraphCell:
                 return new[first]
             if all(type(value) is type(first) and value == first for value in values) or repr(first) == "nan":
                 return first
-            factor = first // self._counts[0] if type(first) is int else 0
-            if list(values) != [factor * count for count in self._counts] or not factor:
+            factor = first // self.counts[0] if type(first) is int else 0
+            if list(values) != [factor * count for count in self.counts] or not factor:
                 raise NotFusable(_DEPENDS_ON_ROWS)
             return graph.call_function(_times, (graph.get_attr("rows"), factor))
 
@@ -156,7 +163,7 @@ class SubgraphCell:
             is_named = node.op in ("placeholder", "get_attr")
             if any(each.op != node.op or (each.target != node.target and not is_named) for each in nodes):
                 raise NotFusable(_DEPENDS_ON_ROWS)
-            if node.op in ("get_attr", "call_module"):
+            if node.op in _NAMED:
                 parts = [operator.attrgetter(each.target)(module) for each, module in zip(nodes, modules)]
                 attributes[node.target] = (
                     self._for_any_rows(parts) if isinstance(parts[0], fx.GraphModule) else parts[0]
@@ -168,18 +175,20 @@ class SubgraphCell:
         return fx.GraphModule(attributes, graph)
 
 
-def _without_symbols(module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[fx.GraphModule, list[Any]]:
-    """Widths become constants. One subgraph may hold as a symbol what Dynamo has made a constant before the next."""
-    graph, new = fx.Graph(), dict[fx.Node, Any]()
-    outer = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+def _without_symbols(module: fx.GraphModule) -> tuple[fx.GraphModule, list[fx.Node]]:
+    """Sizes become constants. With the placeholders that are left."""
+    graph, new, kept = fx.Graph(), dict[fx.Node, Any](), []
     for node in module.graph.nodes:
         value = node.meta.get("example_value")
-        if isinstance(value, torch.SymInt) and value.node.has_hint():
-            new[node] = guard_scalar(value) if node.users else None  # T and B are passed too
-            outer.pop(node, None)
+        if isinstance(value, int) or (isinstance(value, (torch.SymInt, torch.SymBool)) and value.node.has_hint()):
+            new[node] = guard_scalar(value) if node.users else None  # T and B are passed in any case
+        elif isinstance(value, torch.Size):
+            new[node] = tuple(map(guard_scalar, value))
         else:
             new[node] = graph.node_copy(node, new.__getitem__)
-    return fx.GraphModule(module, graph), list(outer.values())
+            kept += [node] if node.op == "placeholder" else []
+    inner = {node.target: operator.attrgetter(node.target)(module) for node in graph.nodes if node.op in _NAMED}
+    return fx.GraphModule(inner, graph), kept
 
 
 def _times(rows: _Rows, factor: int) -> int:

@@ -133,8 +133,8 @@ class _Carrying(Adapter):
         return stepped._replace(state=stepped.state + stored)
 
 
-def carrying(adapted: Adapted, attributes: Sequence[Attribute]) -> Adapted | None:
-    """Afterwards they hold what the loop would leave there. None if one holds nothing to begin from."""
+def carrying(adapted: Adapted, attributes: Sequence[Attribute]) -> Adapted:
+    """Afterwards they hold what the loop would leave there."""
     call, first = adapted.call, list[Tensor]()
     grid, given = call.layout, call.operands
     assert isinstance(grid, Grid)
@@ -142,10 +142,8 @@ def carrying(adapted: Adapted, attributes: Sequence[Attribute]) -> Adapted | Non
         leaves = each.leaves()
         if leaves is not None and shapes_of(leaves) == each.shapes:
             first += [leaf.clone() if each.in_place else leaf if each.is_read else leaf.detach() for leaf in leaves]
-        elif call.is_remainder and not each.is_read:  # the first step may have had fewer rows
-            first += [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in each.shapes]
         else:
-            return None
+            first += [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in each.shapes]
 
     def finish(stepped: StepResult) -> StepResult:
         remaining, taken = iter(stepped.state[len(given.state) :]), grid.taken()[_last_step(grid)]
@@ -167,10 +165,13 @@ def _last_step(grid: Grid) -> int:
     return int(np.flatnonzero(grid.counts_by_step())[0 if grid.reverse else -1])
 
 
-def suits_rows(adapted: Adapted, attributes: Sequence[Attribute]) -> bool:
-    """The attributes can be each row's own state. Lengths and flags would act on that, and in the loop they do not."""
-    grid = adapted.call.layout
-    assert isinstance(grid, Grid)
+def may_carry(call: Call, attributes: Sequence[Attribute], as_one_row: bool) -> bool:
+    """As each row's own state, lengths and flags would act on them, and in the loop they do not."""
+    grid = call.layout
+    if not isinstance(grid, Grid) or call.keyed or not grid.counts().any():
+        return False
+    if as_one_row:
+        return True
     if any(each.in_place or shape[:1] != (grid.rows,) for each in attributes for shape, *_ in each.shapes):
         return False
     if grid.full and grid.marks() is None:

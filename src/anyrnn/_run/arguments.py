@@ -40,6 +40,7 @@ class Call:
     may_be_served: bool = False  # it is a call of a `Stateful` without grad
     record: Record | None = None  # of its step, if that has been watched already
     skips_initial: bool = False  # the cell has an `initial_state`, which this call has not needed
+    may_trace: bool = True
     is_remainder: bool = False  # its first step has been taken already
 
     @staticmethod

@@ -130,6 +130,8 @@ def _capture_of(call: Call, record: Record, backend: str, traces: TraceCache) ->
         known.retraces_left += 1 / CALLS_PER_RETRACE
     if (found := traces.find(record, signature)) is not None:
         return found
+    if not call.may_trace:
+        raise NotFusable("it has not been traced")
     if backend == "auto" and record.snapshot is not None:
         if known.retraces_left < 1:
             raise NotFusable(

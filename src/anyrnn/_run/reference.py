@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from anyrnn._batch.layout import Flags, Grid, Layout, Ragged
 from anyrnn._batch.operands import Operands
 from anyrnn._cell.step import StepResult, StepSpec, stepper
+from anyrnn._torch import is_tracing
 from anyrnn._watch.probe import check_fit, first_step
 
 
@@ -119,7 +120,7 @@ class _Outputs:
         self._blanks = [] if grid.full else [leaf.new_zeros((grid.rows, *leaf.shape[1:])) for leaf in first.outputs]
         self._steps: dict[int, list[Tensor]] = {}
         self._whole = None
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and not is_tracing():  # whose check wants the same ops without grad
             shape = (grid.rows, grid.steps) if grid.batch_first else (grid.steps, grid.rows)
             fresh = (self._time_first(leaf.new_zeros((*shape, *leaf.shape[1:]))) for leaf in first.outputs)
             self._whole = list(room or fresh)

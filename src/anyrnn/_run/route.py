@@ -5,6 +5,7 @@ All thresholds are here. They lie beyond the break-even points that the benchmar
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from anyrnn._torch import in_forward_mode, in_transform, missing
 from anyrnn._trace.cache import CALLS_PER_RETRACE, notes_on
 from anyrnn._trace.capture import Capture
 from anyrnn._trace.trace import TAKES_COMPLEX
+from anyrnn._watch.attributes import Attribute, shapes_of
 from anyrnn._watch.derived import with_weights_derived
 from anyrnn._watch.observe import AsCalled
 from anyrnn._watch.probe import check_fit
@@ -96,60 +98,105 @@ def may_peel(call: Call) -> bool:
     return isinstance(call.layout, Grid) and call.layout.steps > 1 and not call.is_remainder and not in_transform()
 
 
+class _Rewrite(NamedTuple):
+    """Which adapters a call gets."""
+
+    on_real_parts: bool = False
+    attributes: Sequence[Attribute] = ()
+    as_one_row: bool = False
+
+
 def _adapted(call: Call, backend: str) -> Route:
-    """The call as it is if that fuses, and otherwise as an adapter rewrites it."""
-    notes, operands, grid = notes_on(call.owner), call.operands, call.layout
+    """The call as it is if that fuses, and otherwise as adapters rewrite it."""
+    notes, operands = notes_on(call.owner), call.operands
     if notes.pause and backend == "auto":
         notes.pause -= 1
         raise NotFusable(OTHER_BRANCH)
     if notes.first_differs and may_peel(call):
         return Route(call, None, peels=True)
-    try:
-        if not any(leaf.is_complex() for leaf in operands.inputs + operands.state):
-            return _compiled(call, backend)
-        refusal = NotFusable(TAKES_COMPLEX)
-    except NotFusable as why:
-        refusal = why.with_traceback(None)
-    if isinstance(refusal, Unwatchable) and not (refusal.record.attributes or refusal.record.first_differs):
-        raise refusal
+    if notes.rewrite and (route := _as_last_time(call, backend, *notes.rewrite)):
+        return route
+    notes.rewrite = None
 
-    adapted = Adapted(with_idle_weights(call, None))
-
-    def attempt(adapted: Adapted) -> Route:
-        return _compiled(adapted.call, backend)._replace(finish=adapted.finish, original=call)
-
-    if TAKES_COMPLEX in str(refusal):
+    rewrite = _Rewrite(any(leaf.is_complex() for leaf in operands.inputs + operands.state))
+    while True:
         try:
-            return attempt(adapted := adapters.on_real_parts(adapted))
+            route = _rewritten(call, backend, rewrite) if any(rewrite) else _compiled(call, backend)
+            break
         except NotFusable as why:
-            refusal = why.with_traceback(None)
-    if not isinstance(grid, Grid) or call.keyed or not grid.counts().any():
-        raise refusal
-
-    replaced: list[Tensor] = []
-    if isinstance(refusal, Unwatchable):
-        attributes = refusal.record.attributes
-        carrying = adapters.carrying(adapted, attributes) if attributes else None
-        if carrying is None:
-            if (attributes or refusal.record.first_differs) and may_peel(call):
+            if not rewrite.attributes and not rewrite.as_one_row:
+                refusal = why.with_traceback(None)
+            following = _next_rewrite(call, backend, rewrite, why)
+        if following is None:
+            record = refusal.record if isinstance(refusal, Unwatchable) else None
+            if record and (record.first_differs or _begins_otherwise(call, record.attributes)) and may_peel(call):
                 return Route(call, None, peels=True)
             raise refusal
-        adapted, replaced = carrying, [each.table[each.key] for each in attributes if each.in_place]
-        if adapters.suits_rows(adapted, attributes):
-            with contextlib.suppress(NotFusable):
-                return attempt(adapted)
+        rewrite = following
+    if any(rewrite):
+        with contextlib.suppress(TypeError):  # a dict has no weak reference
+            weak = [each._replace(owner=weakref.ref(each.owner)) for each in rewrite.attributes]
+            notes.rewrite = rewrite._replace(attributes=weak), route.capture
+    return route
 
-    # A single row would leave a GPU idle, and on the staged backend it has nothing over the loop.
+
+def _next_rewrite(call: Call, backend: str, tried: _Rewrite, why: NotFusable) -> _Rewrite | None:
+    notes = notes_on(call.owner)
+    if tried.as_one_row:
+        notes.one_row_pause = CALLS_PER_RETRACE
+        return None
+    if isinstance(why, Unwatchable):
+        attributes = () if tried.attributes else why.record.attributes
+        return tried._replace(attributes=attributes) if attributes and not _begins_otherwise(call, attributes) else None
+    if TAKES_COMPLEX in str(why) and not tried.on_real_parts:
+        return tried._replace(on_real_parts=True)
     if notes.one_row_pause and backend == "auto":
         notes.one_row_pause -= 1
-    elif backend in ("auto", "fused") and operands.inputs[0].is_cpu and grid.counts().min() == grid.steps:
-        with contextlib.suppress(NotFusable):
-            route = attempt(adapters.as_one_row(adapted))
-            # A tensor that is written to may have a second name, which would not see that.
-            if route.reason is None and not _share_memory(route.weights, replaced):
-                return route
-        notes.one_row_pause = CALLS_PER_RETRACE
-    raise refusal
+        return None
+    return tried._replace(as_one_row=True) if _suits_one_row(call, backend) else None
+
+
+def _begins_otherwise(call: Call, attributes: Sequence[Attribute]) -> bool:
+    """One holds nothing like what a step leaves there. After a first step on fewer rows, that may not matter."""
+    unlike = [each for each in attributes if shapes_of(each.leaves() or []) != each.shapes]
+    return any(each.is_read or not call.is_remainder for each in unlike)
+
+
+def _suits_one_row(call: Call, backend: str) -> bool:
+    """A single row would leave a GPU idle, and the number of keys changes from call to call."""
+    grid = call.layout
+    is_full = isinstance(grid, Grid) and all(grid.shape) and (grid.full or grid.counts().min() == grid.steps)
+    return backend in ("auto", "fused") and call.operands.inputs[0].is_cpu and not call.keyed and is_full
+
+
+def _as_last_time(call: Call, backend: str, rewrite: _Rewrite, capture: Capture) -> Route | None:
+    """This spares watching the step as it is. If the result is the same capture, nothing that matters has changed."""
+    attributes = [each._replace(owner=each.owner()) for each in rewrite.attributes]
+    if _begins_otherwise(call, attributes) or (rewrite.as_one_row and not _suits_one_row(call, backend)):
+        return None
+    with contextlib.suppress(NotFusable):
+        route = _rewritten(call, backend, rewrite._replace(attributes=attributes), may_trace=False)
+        return route if route.capture is capture else None
+    return None
+
+
+def _rewritten(call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = True) -> Route:
+    adapted, attributes = Adapted(with_idle_weights(call, None)), rewrite.attributes
+    if rewrite.on_real_parts:
+        adapted = adapters.on_real_parts(adapted)
+    if attributes:
+        if not adapters.may_carry(call, attributes, rewrite.as_one_row):
+            raise NotFusable("its attributes cannot be carried")
+        adapted = adapters.carrying(adapted, attributes)
+    if rewrite.as_one_row:
+        adapted = adapters.as_one_row(adapted)
+    adapted.call.may_trace = may_trace
+    route = _compiled(adapted.call, backend)
+    if rewrite.as_one_row and route.reason:
+        raise NotFusable(route.reason)  # on the staged backend, one row has nothing over the loop
+    if _share_memory(route.weights, [each.table[each.key] for each in attributes if each.in_place]):
+        raise NotFusable("a tensor that it writes to has a second name")
+    return route._replace(finish=adapted.finish, original=call)
 
 
 def _share_memory(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

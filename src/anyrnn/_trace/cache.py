@@ -169,6 +169,7 @@ class CellNotes:
     effects: tuple[int, str] | None = None  # as `Watching.avoid` takes them
     calls: int = 0
     first_differs: bool = False  # a branch on its data has gone another way after the first step
+    rewrite: Any = None  # the adapters of its last call, and the capture that they led to
     pause: int = 0  # so many calls take the loop, since one has had to
     one_row_pause: int = 0  # so many are not tried as one row
     reads_all: Hashable = None  # a record that reads every weight that `initial_state` names

@@ -138,6 +138,8 @@ def _with_checks(traced: Trace) -> StepGraph:
 def _sizes_among(record: Record, first: Trace, second: Trace, free: Sequence[int]) -> dict[int, int]:
     """Raises unless both traces did what the real step did, apart from multiples of their rows."""
     real = record.log
+    if real.first_reading is not None:  # the key ends there
+        raise NotFusable(f"{getattr(real.ops[real.first_reading][0], '__name__', 'it')} brings its data to Python")
     differs = NotFusable(f"it does not do on many rows what it does on this call's {record.rows}")
     spell = _opaque_ops if record.snapshot and record.snapshot.opaque else _forward_ops
     if any(spell(traced.log) != spell(real) for traced in (first, second)):

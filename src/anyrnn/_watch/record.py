@@ -35,6 +35,7 @@ from anyrnn._core.trees import Structure, mapped, tensors_in
 from anyrnn._torch import (
     LightDispatchMode,
     OpOverload,
+    autocast_in_graph,
     has_storage,
     pop_function_mode,
     push_function_mode,
@@ -67,11 +68,14 @@ ARITHMETIC = frozenset(
     | {"clamp", "clamp_min", "clamp_max", "lerp", "dropout", "leaky_relu"}
 )
 _SIZELESS = ARITHMETIC | {"layer_norm", "rms_norm", "group_norm", "batch_norm"}
+_EQUALITY = frozenset([Tensor.__eq__, Tensor.__ne__])
 _BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward])
 _PLAIN = (str, bytes, complex, range, types.EllipsisType, enum.Enum, np.dtype, type)
 _PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)  # type: ignore[assignment]
 
 BRANCHING = frozenset([Tensor.__bool__, Tensor.item, Tensor.is_nonzero, torch.is_nonzero])
+
+ITSELF = object()  # for a result that is the first argument, as from an op in place
 
 Turn = tuple[Any, int]  # a function, and how often the step has called it before
 
@@ -216,8 +220,11 @@ class Recording(TorchFunctionMode):
                 self.log.obstacle = f"it passes {taker} a {kind.__name__}, which cannot be compared between calls"
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in QUERIES:
+        if func in QUERIES or (func in _EQUALITY and args[-1] is None):
             return func(*(mapped(self._swapped, args) if self._swaps else args), **kwargs or {})
+        if type(func) is FunctionType and func in autocast_in_graph:  # it calls any mode that there is
+            with without_torch_function():
+                return func(*args)
         if type(func) is FunctionType and redispatch and _is_composed(func):
             push_function_mode(self)
             try:
@@ -245,17 +252,19 @@ class Recording(TorchFunctionMode):
             self.encode(kwargs.values(), op)
         call, numbers = tuple(op), log.numbers[count:]
         if self._answers and (turn := self._turn_of(op[0])) in self._answers:
-            return self._answered(call, count, turn, self.given_again(self._answers[turn], func, args, kwargs))
+            return self._answered(func, call, count, self.given_again(self._answers[turn], func, args, kwargs))
         self._reads_values = False
         result = self.run(call, numbers, func, args, kwargs)
         if self._answers is None and (self._reads_values or not isinstance(result, Tensor)):
             is_value = self._reads_values or (result is not None and not tensors_in(result))
             if is_value and all(map(self.is_constant, _codes_in(call))):
-                return self._answered(call, count, self._turn_of(op[0]), result)
+                return self._answered(func, call, count, result)
             if func in BRANCHING and type(result) is bool:
-                return self._answered(call, count, self._turn_of(op[0]), result)
+                self.calls = None  # a replay has no data to go by
+                return self._answered(func, call, count, result)
         if self.calls is not None:
-            self.calls.append(([func, *op[3:]], numbers, result, len(self.made), autocast_state()))
+            noted = ITSELF if args and result is args[0] and func is not Tensor.contiguous else result
+            self.calls.append(([func, *op[3:]], numbers, noted, len(self.made), autocast_state(), ()))
         if func is Tensor.contiguous:  # whether it gives its argument back depends on the sizes
             self._codes[id(result)] = op[4]
             self._kept.append(result)
@@ -279,17 +288,25 @@ class Recording(TorchFunctionMode):
     def given_again(self, answer: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return mapped(self._swapped, answer)
 
-    def _answered(self, call: tuple[Any, ...], first_number: int, turn: Turn, answer: Any) -> Any:
+    def _answered(self, func: Any, call: tuple[Any, ...], first_number: int, answer: Any) -> Any:
         """The step gets copies, which it may write to."""
         log = self.log
-        log.answers[turn] = answer
+        log.answers[self._turn_of(call[0])] = answer
         for weight in tensors_in(answer):
             self.code_of(weight)
         result = mapped(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, answer)
+        if self.calls is not None:
+            spelled = [func, *call[3:]], log.numbers[first_number:]
+            self.calls.append((*spelled, result, len(self.made), autocast_state(), tensors_in(answer)))
         self.give(tensors_in(result), len(log.ops))
         del log.numbers[first_number:]  # all that follows from them is in the answer
         log.ops.append((*call, repr(answer) if type(answer) is bool else None, 0))
         return result
+
+    def answers_follow_from(self) -> list[int]:
+        """The positions of all weights that work on constants has read."""
+        ops = [_codes_in(op[:-2]) for op in self.log.ops if callable(op[0])] if self.log.answers else []
+        return sorted({~code for codes in ops if all(map(self.is_constant, codes)) for code in codes if code < 0})
 
     def is_constant(self, code: int) -> bool:
         """It follows from the weights alone. A write through a view goes unseen here, but not in the trace."""
@@ -372,7 +389,7 @@ class Recording(TorchFunctionMode):
                 return
             grads = [torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device) for meta in node._input_metadata]
             if self.calls is not None:
-                self.calls.append((None, [], grads, len(self.made), ()))
+                self.calls.append((None, [], grads, len(self.made), (), ()))
             self.give(grads)
             with torch.no_grad(), self:
                 given = node.apply(*grads)

@@ -1,6 +1,6 @@
 """Watches a step without its arithmetic, for as long as it does what it did before.
 
-The values of a step that can be fused never reach Python, so they cannot decide what it does. The cell's own code runs
+The data of a step that is replayed never reach Python, so they cannot decide what it does. The cell's own code runs
 as ever, but each call to torch is compared with the next of an earlier record, and answered with a blank tensor of the
 shape that it had then. At the first difference the step is stopped, and watched for real.
 """
@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from anyrnn._core.modes import autocast_state
+from anyrnn._core.modes import PLAIN, autocast_state, has_values
 from anyrnn._core.trees import Structure, mapped, tensors_in
 from anyrnn._torch import in_autocast
-from anyrnn._watch.record import Log, Recording
+from anyrnn._watch.record import ITSELF, Log, Recording
+
+MAX_SOURCES = 4 << 20  # bytes
 
 _CONTIGUOUS = Tensor.contiguous
 _is_grad_enabled = torch.is_grad_enabled
@@ -33,6 +35,7 @@ class Call(NamedTuple):
     result: Any
     codes: range  # of the tensors in the result
     autocast: tuple[Any, ...] = ()
+    weights: Sequence[Tensor] = ()  # of an answer
 
 
 _ENDED = Call(None, [], None, range(0))
@@ -47,22 +50,36 @@ class Script:
             self.blanks = list(map(blank, recording.made))
         self.given, self.codes = self.blanks[:given], {id(leaf): code for code, leaf in enumerate(self.blanks)}
         self.calls = []
-        for op, numbers, result, first, autocast in recording.calls or ():
-            codes = range(first, first + len(tensors_in(result)) * (op is None or op[0] is not _CONTIGUOUS))
+        for op, numbers, result, first, autocast, answered in recording.calls or ():
+            count = 1 if result is ITSELF else len(tensors_in(result)) * (op is None or op[0] is not _CONTIGUOUS)
+            codes = range(first, first + count)
             result = _answer(result, iter(self.blanks[first : codes.stop]))
-            self.calls.append(Call(op, numbers, result, codes, autocast))
+            self.calls.append(Call(op, numbers, result, codes, autocast, answered))
         log = recording.log
         self.ends = [log.ops[position - 1] for position, _ in log.backwards] + log.ops[-1:]
         self.kinds = kinds_of(log.weights)
-        self.log = Log(log.ops, log.numbers, log.users, [], log.backwards, log.drawing)
+        self.log = Log(log.ops, log.numbers, log.users, [], log.backwards, log.drawing, answers=log.answers)
+        # The answers hold while these keep their values.
+        self.sources = {at: log.weights[at].detach().clone() for at in recording.answers_follow_from()}
         self.has_worked = False
 
     def references(self) -> int:
         return sum(map(sys.getrefcount, self.blanks))
 
 
+def may_be_scripted(recording: Recording) -> bool:
+    log = recording.log
+    sources = [log.weights[at] for at in recording.answers_follow_from()]
+    if (
+        any(leaf.requires_grad for leaf in tensors_in(log.answers))
+        or sum(leaf.nbytes for leaf in sources) > MAX_SOURCES
+    ):
+        return False
+    return recording.calls is not None and all(type(leaf) in PLAIN and has_values(leaf) for leaf in recording.made)
+
+
 def _answer(result: Any, blanks: Iterator[Tensor]) -> Any:
-    return mapped(lambda leaf: None if leaf is None else next(blanks, None), result)
+    return mapped(lambda leaf: next(blanks, None) if isinstance(leaf, Tensor) else leaf, result)
 
 
 def kinds_of(weights: Sequence[Tensor]) -> list[Any]:
@@ -90,7 +107,7 @@ class Replay(Recording):
             self._codes[id(tensor)], self.made[code] = code, tensor
 
     def note(self, func: Any, args: Any, kwargs: dict[str, Any], frame: types.FrameType) -> Any:
-        expected, numbers, result, codes, autocast = next(self._calls, _ENDED)
+        expected, numbers, result, codes, autocast, answered = next(self._calls, _ENDED)
         grad = _is_grad_enabled()
         # Most ops take nothing but tensors that the step has made.
         op = [func, grad, *map(self._codes.get, map(id, args))]
@@ -104,6 +121,12 @@ class Replay(Recording):
                 raise Differs
         if (autocast or in_autocast()) and autocast != autocast_state():
             raise Differs
+        for weight in answered:
+            self.code_of(weight)
+        if result is ITSELF:
+            self._has_functions |= self._grad and not grad
+            self._codes[id(args[0])], self.made[codes[0]] = codes[0], args[0]
+            return args[0]
         if func is _CONTIGUOUS:
             return args[0]
         if self._grad and not grad:  # a custom Function may give it a graph
@@ -121,6 +144,9 @@ class Replay(Recording):
         log = self.log
         if next(self._calls, None) or log.obstacle or log.ops != script.ends or kinds_of(log.weights) != script.kinds:
             raise Differs
+        for at, values in script.sources.items():
+            if not torch.equal(log.weights[at], values):
+                raise Differs
 
 
 def _fresh(value: Any) -> Any:

@@ -47,7 +47,7 @@ class Scope:
         self.codes: dict[int, types.CodeType] = {}  # by id, since to hash code is slow
         self.imports: dict[int, list[tuple[int, str]]] = {}  # by the id of the code: each one's level and name
         # These are replaced, never changed, so that other threads can read them.
-        self.names: frozenset[str] = frozenset({"__wrapped__", "parametrizations", "training"})
+        self.names: frozenset[str] = frozenset({"__call__", "__wrapped__", "forward", "parametrizations", "training"})
         self.assigned: frozenset[str] = frozenset()
         self.reflects = self.assigns_any = self.changes_containers = False
         self.scripts: dict[Any, Any] = {}  # by the fingerprint of the settings and the form of the call

@@ -36,6 +36,9 @@ class StandIns:
                 self._originals[id(made)] = tensor
         return self._made[id(tensor)]
 
+    def remember(self, made: list[Tensor], originals: list[Tensor]) -> None:
+        self._originals.update(zip(map(id, made), map(self.original, originals)))
+
     def original(self, tensor: Tensor) -> Tensor:
         return self._originals.get(id(tensor), tensor)
 

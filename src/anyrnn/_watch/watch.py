@@ -19,13 +19,13 @@ from anyrnn._cell.step import StepSpec, invoke, read_result
 from anyrnn._core import trees
 from anyrnn._core.compare import is_close
 from anyrnn._core.errors import first_line
-from anyrnn._core.modes import autocast_state, has_values
+from anyrnn._core.modes import autocast_state
 from anyrnn._core.trees import mapped
 from anyrnn._torch import in_transform, is_caching, missing, uncached
 from anyrnn._watch.attributes import Attribute, attributes_among, shapes_of
 from anyrnn._watch.guard import Draws
 from anyrnn._watch.record import Key, Log, Recording, bridged
-from anyrnn._watch.replay import Differs, Replay, Script, blank
+from anyrnn._watch.replay import Differs, Replay, Script, blank, may_be_scripted
 from anyrnn._watch.sandbox import Changes, MeetsHook, Sandbox, hook_kind, recorded
 from anyrnn._watch.snapshot import Irreversible, ObjectSnapshot, switches_of
 
@@ -154,7 +154,7 @@ def watch_again(
         scripts[key] = None if script.has_worked else False
         return None
     script.has_worked, log = True, script.log
-    log = Log(log.ops, log.numbers, log.users, weights, log.backwards, log.drawing)
+    log = Log(log.ops, log.numbers, log.users, weights, log.backwards, log.drawing, answers=log.answers)
     return Record(earlier.key, log, rows, None, snapshot, earlier.result, is_replayed=True)
 
 
@@ -181,8 +181,7 @@ def _settle(sandbox: Sandbox, step: "_Stepper") -> Record:
     whole = hash((settings, first.key, *first.log.numbers))
     if not (changes or escaped or first.log.written) and whole in scope.settled:
         sandbox.keep = True
-        needs_values = first.log.first_reading is not None or first.log.answers
-        if script is not None and not first.obstacle and not needs_values and not snapshot.reseeds:
+        if script is not None and not first.obstacle and first.log.first_reading is None and not snapshot.reseeds:
             scripts[key] = script, Record(first.key, script.log, first.rows, result=mapped(blank, first.result))
         else:
             scope.expect(key)
@@ -288,13 +287,13 @@ class _Stepper:
         if nodes := recording.close(leaves, structure):
             recording.add_backwards(nodes)
         log, self.writes_graph = recording.log, recording.writes_graph
-        is_plain = all(type(leaf) is Tensor and has_values(leaf) for leaf in recording.made) if scripted else False
-        self.script = Script(recording, len(inputs + state)) if is_plain and recording.calls is not None else None
+        self.script = Script(recording, len(inputs + state)) if scripted and may_be_scripted(recording) else None
         result = trees.unflatten(structure, [leaf.detach() for leaf in leaves])
         record = Record(key_of(log), log, len(inputs[0]), log.obstacle, self._snapshot, result)
-        made = recording.made
+        weights = set(map(id, log.weights))  # which a cast may give back as they are
+        made = [leaf for leaf in recording.made if id(leaf) not in weights]
         if log.answers:  # their graph may hold what they were made from
-            made = [leaf for code, leaf in enumerate(made) if not recording.is_constant(code)]
+            made = [leaf for code, leaf in enumerate(recording.made) if not recording.is_constant(code)]
         return record, list(map(weakref.ref, made))
 
 
