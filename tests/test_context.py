@@ -111,10 +111,11 @@ def test_check_and_stateful_take_context():
     assert_close(torch.cat(tensors(found)), expected)
 
 
-def test_a_context_of_ever_new_shapes_goes_to_the_loop():
-    cell, x, state = Decoder(ATTENTIONS["unused"]), torch.randn(6, ROWS, 3), torch.zeros(ROWS, 18)
+def test_a_context_that_needs_a_kernel_for_each_length_goes_to_the_loop():
+    cell = Decoder(lambda m, h, memory, mask: h * memory[:, ::2].sum(1))
+    x, state = torch.randn(6, ROWS, 3), torch.zeros(ROWS, 18)
     anyrnn.scan(cell, x, state, context=source())
     trace_cache.notes_on(cell).retraces_left = 0
-    with pytest.warns(UserWarning, match="shape of context keeps changing"):
+    with pytest.warns(UserWarning, match="keeps changing"):
         anyrnn.scan(cell, x, state, context=source(16))
     assert anyrnn.explain(cell, x, state, context=source()).backend == "fused"

@@ -3,6 +3,7 @@
 The stages outside the loop run on whole blocks of packed tokens at once.
 """
 
+import copy
 import dataclasses
 from collections.abc import Collection, Iterator
 
@@ -18,6 +19,7 @@ from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Interface
+from anyrnn._compiler.sizes import FIXED, Extents, count_extents, typical
 from anyrnn._compiler.time import following, is_wide
 from anyrnn._core.specs import RowSpec
 
@@ -55,23 +57,24 @@ class _Stages:
         needed = leaving + self._out_of_loop + self.tape_in_steps
         self.loop = with_stretches(sweep.loop, needed) if kernels else Evaluator(sweep.loop, device, needed)
 
-    def shared(self, weights: Weights, constants: list[Tensor], order: Tensor) -> Values:
+    def shared(self, weights: Weights, constants: list[Tensor], order: Tensor, extents: Extents) -> Values:
         """With the constants, in the order of the rows in a step."""
-        values = self.once({node: weights[node.params].reshape(node.shape) for node in self.sweep.weights})
-        return values | {node: _rows(leaf[order], node) for node, leaf in zip(self.sweep.constants, constants)}
+        given = {node: weights[node.params].reshape(node.shape) for node in self.sweep.weights}
+        by_row = {node: _rows(leaf[order], node, extents) for node, leaf in zip(self.sweep.constants, constants)}
+        return self.once(given, 0, extents) | by_row
 
     def steps(
-        self, shared: Values, block: Block, values: Values, taped: dict[Node, list[Tensor]]
+        self, shared: Values, block: Block, values: Values, taped: dict[Node, list[Tensor]], extents: Extents
     ) -> Iterator[tuple[Values, int, Boundary]]:
         """Runs a block's stages on `values`, yielding at each step for the caller to run the loop stage."""
         values.update({node: shared[node][block.places] for node in self._gathered})
         for node, parts in taped.items():
             if node in self._read_outside or not parts[1:]:
                 values[node] = torch.cat(parts) if parts[1:] else parts[0]
-        self.before(values, block.tokens.size)
+        self.before(values, block.tokens.size, extents)
         if len(block.sizes) == 1 and not self.sweep.constants:
             yield values, block.sizes[0], block.boundaries[0]
-            self.after(values, block.sizes[0])
+            self.after(values, block.sizes[0], extents)
             return
         pieces = taped | {
             node: [shared[node][:size] for size in block.sizes]
@@ -88,7 +91,7 @@ class _Stages:
             for node, parts in kept.items():
                 parts.append(parts.pop() + step[node] if parts and node.kind is Kind.SUMMED else step[node])
         values.update({node: torch.cat(parts[order]) if parts[1:] else parts[0] for node, parts in kept.items()})
-        self.after(values, block.tokens.size)
+        self.after(values, block.tokens.size, extents)
 
 
 def _reading_constants(sweep: Sweep) -> set[Node]:
@@ -126,24 +129,31 @@ class _Carry:
 class StagedRunner:
     name = "staged"
     free_tokens = 0
+    extents = FIXED
 
     def __init__(self, forward: Sweep, backward: Sweep, interface: Interface, kernels: bool = False) -> None:
         """With `kernels`, generated code does the pointwise work between torch's ops in the loop."""
         device = interface.state[0].device
         self._forward, self._device = forward, device
-        self._kernels = (
-            kernels and device.type == "cpu" and any(node.op == "torch" for node in forward.loop + backward.loop)
-        )
+        has_torch_ops = any(node.op == "torch" for node in forward.loop + backward.loop)
+        self._kernels = kernels and device.type == "cpu" and has_torch_ops and not count_extents(interface)
         self._stages: dict[tuple[Sweep, bool], _Stages] = {}
         self._nodes = {*forward.row_values(), *backward.row_values()}
-        elements = KERNEL_BLOCK_ELEMENTS if self._kernels else BLOCK_ELEMENTS
-        self._block_tokens = max(elements // max(node.size for node in forward.row_values()), 1)
-        self._heaviest = max((node.size for node in forward.loop if node.op == "torch"), default=0)
+        self._sizes = {node.size for node in forward.row_values()}
+        self._heaviest = max((typical(node.size) for node in forward.loop if node.op == "torch"), default=0)
+
+    def at(self, extents: Extents) -> "StagedRunner":
+        sized = copy.copy(self)
+        sized.extents = extents
+        return sized
 
     def tape_costs(self) -> tuple[int, int]:
         """A block holds all its values at once, and those of its loop both step by step and joined."""
-        values = sum(node.nbytes for node in self._nodes if node.op != "view")
+        values = sum(self.extents(node.nbytes) for node in self._nodes if node.op != "view")
         return values + PACKING_BYTES, len(self._nodes) * TENSOR_BYTES
+
+    def _spec(self, node: Node) -> RowSpec:
+        return RowSpec(self.extents.shape(node.shape), node.dtype, self._device)
 
     def _is_stepwise(self, layout: Layout) -> bool:
         return self._device.type == "cpu" and self._heaviest * layout.rows >= HEAVY_ELEMENTS
@@ -156,25 +166,26 @@ class StagedRunner:
     def forward(
         self, layout: Layout, weights: Weights, operands: Operands, outputs: list[Tensor], tape: Tape | None
     ) -> list[Tensor]:
-        sweep = self._forward
+        sweep, extents = self._forward, self.extents
         stages = self._stages_of(sweep, layout)
-        packing = pack(layout, self._block_tokens, self._device)
-        shared = stages.shared(weights, operands.constants, packing.order)
+        elements = KERNEL_BLOCK_ELEMENTS if self._kernels else BLOCK_ELEMENTS
+        packing = pack(layout, max(elements // max(map(extents, self._sizes)), 1), self._device)
+        shared = stages.shared(weights, operands.constants, packing.order, extents)
         nodes = [entering for entering, _ in sweep.carry.values()]
-        carry = [_Carry(_rows(packing.sorted(leaf), node)) for leaf, node in zip(operands.state, nodes)]
-        fresh = [_rows(packing.sorted(leaf), node) for leaf, node in zip(operands.initial, nodes)]
+        carry = [_Carry(_rows(packing.sorted(leaf), node, extents)) for leaf, node in zip(operands.state, nodes)]
+        fresh = [_rows(packing.sorted(leaf), node, extents) for leaf, node in zip(operands.initial, nodes)]
         fresh = fresh or [torch.zeros_like(own.active) if layout.has_starts else own.active for own in carry]
         if tape is not None:
             tape.tensors, tape.plan = [], packing
         for block in packing.blocks:
-            values = {**shared, **_gather(sweep, operands.by_role(), block)}
-            for step, size, boundary in stages.steps(shared, block, values, {}):
+            values = {**shared, **_gather(sweep, operands.by_role(), block, extents)}
+            for step, size, boundary in stages.steps(shared, block, values, {}, extents):
                 for position, (entering, _) in sweep.carry.items():
                     old = carry[position].first(size)
                     step[entering] = (
                         old if boundary.start is None else _where(boundary.start, fresh[position][:size], old)
                     )
-                stages.loop(step, size)
+                stages.loop(step, size, extents)
                 for position, (_, leaving) in sweep.carry.items():
                     carry[position].active = step[leaving]
                 if tape is not None:
@@ -197,11 +208,11 @@ class StagedRunner:
         upstream: Upstream,
         input_grads: dict[int, Tensor],
     ) -> Gradients:
-        stages = self._stages_of(sweep, layout)
+        stages, extents = self._stages_of(sweep, layout), self.extents
         packing: Packing = tape.plan
-        shared = stages.shared(weights, operands.constants, packing.order)
+        shared = stages.shared(weights, operands.constants, packing.order, extents)
         sums = Sums()
-        row_sums = [new_row_sums(RowSpec(node.shape, node.dtype, self._device), layout) for node in sweep.row_sums]
+        row_sums = [new_row_sums(self._spec(node), layout) for node in sweep.row_sums]
         carry: dict[int, _Carry] = {}
         initial_grads: dict[int, Tensor] = {}
 
@@ -215,22 +226,22 @@ class StagedRunner:
             return _where(boundary.start, 0, grad)
 
         for position, (entering, _) in sweep.carry.items():
-            spec, grad = RowSpec(entering.shape, entering.dtype, self._device), upstream.state[position]
+            spec, grad = self._spec(entering), upstream.state[position]
             if operands.initial:
                 initial_grads[position] = new_row_sums(spec, layout)
-            grad = spec.zeros(layout.rows) if grad is None else _rows(packing.sorted(grad), entering)
+            grad = spec.zeros(layout.rows) if grad is None else _rows(packing.sorted(grad), entering, extents)
             carry[position] = _Carry(cross(position, grad, packing.end))
         forward, tensors = self._stages_of(self._forward, layout), list(tape.tensors)
         for block in reversed(packing.blocks):
-            values = {**shared, **_gather(sweep, operands.by_role(upstream.outputs), block)}
+            values = {**shared, **_gather(sweep, operands.by_role(upstream.outputs), block, extents)}
             values.update({node: tensors.pop() for node in reversed(forward.tape_in_blocks)})
             width = len(forward.tape_in_steps)
             own = [tensors.pop() for _ in range(width * len(block.sizes))][::-1]
             taped = {node: own[position::width] for position, node in enumerate(forward.tape_in_steps)}
-            for step, size, boundary in stages.steps(shared, block, values, taped):
+            for step, size, boundary in stages.steps(shared, block, values, taped, extents):
                 for position, (entering, _) in sweep.carry.items():
                     step[entering] = carry[position].first(size)
-                stages.loop(step, size)
+                stages.loop(step, size, extents)
                 for position, (_, leaving) in sweep.carry.items():
                     carry[position].active = cross(position, step[leaving], boundary)
             _scatter(sweep, values, input_grads, block)
@@ -239,8 +250,8 @@ class StagedRunner:
             for node, total in zip(sweep.row_sums, row_sums):
                 total.index_add_(0, block.tokens.columns, values[node].to(total.dtype))
         for node in sweep.sums:
-            shared[node] = sums[node].to(node.dtype) if sums else RowSpec(node.shape, node.dtype, self._device).zeros()
-        finished = stages.finish(shared)
+            shared[node] = sums[node].to(node.dtype) if sums else self._spec(node).zeros()
+        finished = stages.finish(shared, 0, extents)
         state_grads = {position: packing.restored(grad.first(layout.rows)) for position, grad in carry.items()}
         initial_grads = {at: packing.restored(grad).to(state_grads[at].dtype) for at, grad in initial_grads.items()}
         row_sums = [total.to(node.dtype) for node, total in zip(sweep.row_sums, row_sums)]
@@ -248,16 +259,19 @@ class StagedRunner:
         return Gradients(weight_grads, state_grads, initial_grads, dict(enumerate(row_sums)))
 
 
-def _rows(tensor: Tensor, node: Node) -> Tensor:
-    return tensor if tensor.shape[1:] == node.shape else tensor.reshape(tensor.shape[0], *node.shape)
+def _rows(tensor: Tensor, node: Node, extents: Extents) -> Tensor:
+    shape = extents.shape(node.shape)
+    return tensor if tensor.shape[1:] == shape else tensor.reshape(tensor.shape[0], *shape)
 
 
-def _gather(sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], block: Block) -> Values:
+def _gather(
+    sweep: Sweep, roles: dict[str, list[Tensor] | list[Tensor | None]], block: Block, extents: Extents
+) -> Values:
     values = {}
     for node, (role, position) in sweep.inputs.items():
         sequence = roles[role][position]
         assert sequence is not None
-        values[node] = _rows(block.tokens.read(sequence), node)
+        values[node] = _rows(block.tokens.read(sequence), node, extents)
     return values
 
 

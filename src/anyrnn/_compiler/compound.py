@@ -1,12 +1,11 @@
 """The ops that take more than a line of torch."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from anyrnn._compiler.ir import Kind, Node
+from anyrnn._compiler.ir import Kind, Node, Shape
 
 # A matrix library may add a product's terms one by one in float32, so a long product is cut into pieces of so many.
 PIECE_TERMS = 256
@@ -14,36 +13,33 @@ PIECE_TERMS = 256
 FACTORS_PER_RESULT = 16
 
 
-def function(node: Node) -> Callable[[Tensor, Tensor], Tensor]:
-    return _dot(node) if node.op == "dot" else functools.partial(_checked if node.op == "checked" else _indexed, node)
-
-
-def failure(checked: Node) -> Exception:
-    error: Exception = checked.params.error(f"{checked.params.message} at {checked.source}")
+def failure(node: Node) -> Exception:
+    error: Exception = node.params.error(f"{node.params.message} at {node.source}")
     return error
 
 
-def _checked(node: Node, ok: Tensor, value: Tensor) -> Tensor:
+def checked(node: Node, ok: Tensor, value: Tensor) -> Tensor:
     if not ok.all():
         raise failure(node)
     return value
 
 
-def _indexed(node: Node, source: Tensor, index: Tensor) -> Tensor:
-    entries, width = node.params
+def indexed(node: Node, sizes: Shape, source: Tensor, index: Tensor) -> Tensor:
+    """`sizes` are its parameters, the size of its index, and its shape."""
+    entries, width, count, *shape = sizes
     source_rows, index_rows = (arg.kind is Kind.ROW for arg in node.args)
     rows = source.shape[0] if source_rows else 1
-    index = index.reshape(index.shape[0] if index_rows else 1, node.args[1].size)
+    index = index.reshape(index.shape[0] if index_rows else 1, count)
     if source_rows:
         index = index + torch.arange(0, rows * entries, entries, device=index.device)[:, None]
     if node.op == "take":
         result = source.reshape(-1, width).index_select(0, index.flatten())
     else:
         result = source.new_zeros(rows * entries, width).index_add_(0, index.flatten(), source.reshape(-1, width))
-    return result.reshape((index.shape[0], *node.shape) if node.kind is Kind.ROW else node.shape)
+    return result.reshape((index.shape[0], *shape) if node.kind is Kind.ROW else shape)
 
 
-def _dot(node: Node) -> Callable[[Tensor, Tensor], Tensor]:
+def dot(node: Node) -> Callable[[Tensor, Tensor], Tensor]:
     axes = list(range(len(node.args[0].shape)))
     if not any(arg.is_broadcast for arg in node.args) or not node.dtype.is_floating_point:
         return lambda left, right: (left * right).sum(node.params - len(axes)).to(node.dtype)

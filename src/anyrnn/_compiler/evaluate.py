@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from anyrnn._compiler import compound
-from anyrnn._compiler.ir import Argument, Kind, Node, Number, Rows, Wanted
+from anyrnn._compiler.ir import Argument, Kind, Node, Number, Rows, Shape, Wanted
 from anyrnn._compiler.ops import POINTWISE, REDUCTIONS, RUNNING
+from anyrnn._compiler.sizes import FIXED, Extents, Size, count_extents, is_multiple, typical
 from anyrnn._compiler.views import Strides
 
 Values = dict[Node, Tensor]
+Run = Callable[[Values, int, Shape], None]  # given the number of rows, and the extents
 
 # An op of torch that sums over rows, as for an embedding's gradient, may add them one by one. It gets so many at once.
 PIECE_ROWS = 512
@@ -37,9 +39,9 @@ class Evaluator:
         """
         self._run = (_PortableWriter if portable else _Writer)(nodes, device, needed).function()
 
-    def __call__(self, values: Values, rows: int = 0) -> Values:
+    def __call__(self, values: Values, rows: int = 0, extents: Extents = FIXED) -> Values:
         """Adds the nodes' values to `values`, which holds their arguments."""
-        self._run(values, rows)
+        self._run(values, rows, extents.values)
         return values
 
 
@@ -72,8 +74,9 @@ class _Writer:
         self._namespace[name] = value
         return name
 
-    def function(self) -> Callable[[Values, int], None]:
+    def function(self) -> Run:
         lines = self._lines
+        lines += [f"n{at} = extents[{at}]" for at in range(count_extents(self._given + self._nodes))]
         lines += [f"{_variable(node)} = values[{self._name(node)}]" for node in self._given]
         last_use = {arg: node for node in self._nodes for arg in self._args(node)}
         for node in self._nodes:
@@ -85,9 +88,9 @@ class _Writer:
             if node in self._needed:
                 lines.append(f"values[{self._name(node)}] = {_variable(node)}")
             lines += [f"del {_variable(arg)}" for arg in dict.fromkeys(self._args(node)) if last_use[arg] is node]
-        source = "\n    ".join(["def run(values, rows):", *lines, "return"])
+        source = "\n    ".join(["def run(values, rows, extents):", *lines, "return"])
         exec(compile(source, "<anyrnn stage>", "exec"), self._namespace)
-        run: Callable[[Values, int], None] = self._namespace["run"]
+        run: Run = self._namespace["run"]
         return run
 
     def _expression(self, node: Node) -> str:
@@ -96,9 +99,12 @@ class _Writer:
         if node in self._shortcuts:
             return f"{self._name(self._shortcuts[node][0])}({listed})"
         match node.op:
+            case "const" if isinstance(node.params, Size):
+                return f"{self._full(node, '()')}.expand({shape})"
+            case "const" if node.kind is Kind.ROW or count_extents(node):
+                return f"{self._name(_constant(node, self._device))}.expand({shape})"
             case "const":
-                constant = self._name(_constant(node, self._device))
-                return f"{constant}.expand({shape})" if node.kind is Kind.ROW else constant
+                return self._name(_constant(node, self._device).expand(node.shape))
             case "copy" if node.kind is not node.args[0].kind:
                 return f"{listed}.contiguous().expand({shape})"
             case "cast":
@@ -116,12 +122,21 @@ class _Writer:
                 return f"{self._name(compound.summed_outer)}({_matrix(left, k)}, {_matrix(right, n)}).view({shape})"
             case "total":
                 return f"{listed}.sum(0)"
-            case "dot" | "take" | "put" | "checked":
-                return f"{self._name(compound.function(node))}({listed})"
+            case "dot":
+                return f"{self._name(compound.dot(node))}({listed})"
+            case "checked":
+                return f"{self._name(compound.checked)}({self._name(node)}, {listed})"
+            case "take" | "put":
+                sizes = *node.params, node.args[1].size, *node.shape
+                return f"{self._name(compound.indexed)}({self._name(node)}, {sizes}, {listed})"
         if node.op in REDUCTIONS or node.op in RUNNING:
             along = f"{listed}.{node.op}({node.params - len(node.args[0].shape)})"
             return along if node.dtype.is_floating_point else f"{along}.to({node.dtype})"
         return f"{self._name(POINTWISE[node.op].run)}({listed})"
+
+    def _full(self, node: Node, shape: str) -> str:
+        value = node.params if isinstance(node.params, Size) else self._name(node.params)
+        return f"torch.full({shape}, {value}, dtype={node.dtype}, device={self._name(self._device)})"
 
     def _view(self, node: Node) -> str:
         (source,), (shape, strides, offset) = node.args, node.params
@@ -136,13 +151,13 @@ class _Writer:
         call, siblings = node.params, self._siblings[node.call]
         if node is not siblings[0]:
             return
-        row_size = sum(arg.size for arg in node.args if arg.kind is Kind.ROW)
-        summed_size = sum(sibling.size for sibling in siblings if sibling.kind is Kind.SUMMED)
+        row_size = sum(typical(arg.size) for arg in node.args if arg.kind is Kind.ROW)
+        summed_size = sum(typical(sibling.size) for sibling in siblings if sibling.kind is Kind.SUMMED)
         if self._in_pieces and row_size and summed_size:
             length = max(PIECE_ROWS, compound.FACTORS_PER_RESULT * summed_size // row_size)
             run = _in_pieces(_Writer(siblings, self._device, None, in_pieces=False).function(), siblings, length)
             results, args = (", ".join(map(_variable, nodes)) for nodes in (siblings, node.args))
-            self._lines.append(f"[{results}] = {self._name(run)}(rows, {args})")
+            self._lines.append(f"[{results}] = {self._name(run)}(rows, extents, {args})")
             return
 
         def spell(item: Any) -> str:
@@ -154,13 +169,16 @@ class _Writer:
                 return repr([any(own.params.result == at for own in siblings) for at in range(item.results)])
             if isinstance(item, Rows):
                 return f"{item.factor} * rows"
-            return f"[{', '.join(map(spell, item))}]" if isinstance(item, list) else self._name(item)
+            if isinstance(item, Size):
+                return repr(item)
+            is_list = isinstance(item, list) or count_extents(item)
+            return f"[{', '.join(map(spell, item))}]" if is_list else self._name(item)
 
         arguments = [*map(spell, call.args), *(f"{name}={spell(item)}" for name, item in call.kwargs.items())]
         self._lines.append(f"results = {self._name(_quickest(call.function))}({', '.join(arguments)})")
         for sibling in siblings:
             result = "results" if sibling.params.result is None else f"results[{sibling.params.result}]"
-            if sibling.kind is Kind.ROW and sibling.params.outer > 1:
+            if sibling.kind is Kind.ROW and sibling.params.outer != 1:
                 result += f".reshape({sibling.params.outer}, rows, -1).transpose(0, 1)"
             if any(value.dtype.is_complex for value in (sibling, *sibling.args)):
                 result += ".resolve_conj().resolve_neg()"
@@ -172,8 +190,7 @@ class _Writer:
 class _PortableWriter(_Writer):
     def _expression(self, node: Node) -> str:
         if node.op == "const":
-            options = f"dtype={node.dtype}, device={self._name(self._device)}"
-            return f"torch.full({_sizes(node, node.shape)}, {self._name(node.params)}, {options})"
+            return self._full(node, _sizes(node, node.shape))
         if node.op == "view":
             flat = _reshaped(node.args[0], (node.args[0].size,))
             return f"{self._name(functools.partial(_gathered, node.params))}({flat})"
@@ -193,15 +210,15 @@ def _gathered(view: Strides, flat: Tensor) -> Tensor:
     return part.reshape((*leading, *kept)).expand((*leading, *view.shape))
 
 
-def _in_pieces(run: Callable[[Values, int], None], results: list[Node], length: int) -> Callable[..., list[Tensor]]:
+def _in_pieces(run: Run, results: list[Node], length: int) -> Callable[..., list[Tensor]]:
     """Makes one call to torch, with these results, on `length` rows at a time."""
 
-    def call(rows: int, *args: Tensor) -> list[Tensor]:
+    def call(rows: int, extents: Shape, *args: Tensor) -> list[Tensor]:
         pieces = []
         for first in range(0, max(rows, 1), length):
             given = zip(results[0].args, args)
             values = {node: arg[first : first + length] if node.kind is Kind.ROW else arg for node, arg in given}
-            run(values, min(length, rows - first))
+            run(values, min(length, rows - first), extents)
             pieces.append([values[node] for node in results])
         if len(pieces) == 1:
             return pieces[0]
@@ -249,7 +266,7 @@ def _cat(node: Node) -> str:
     """Along an axis of the result if the parts allow it, which spares reshaping them."""
     for axis in range(len(node.shape)):
         inner = math.prod(node.shape[axis + 1 :]) * node.params
-        if math.prod(node.shape[:axis]) == node.params and all(part.size % inner == 0 for part in node.args):
+        if math.prod(node.shape[:axis]) == node.params and all(is_multiple(part.size, inner) for part in node.args):
             shapes = [(*node.shape[:axis], part.size // inner, *node.shape[axis + 1 :]) for part in node.args]
             return f"torch.cat([{', '.join(map(_reshaped, node.args, shapes))}], {axis - len(node.shape)})"
     parts = [_reshaped(part, (node.params, part.size // node.params)) for part in node.args]
@@ -274,4 +291,4 @@ def _shortcut(node: Node, own: set[Node]) -> tuple[Callable[..., Tensor], tuple[
 def _constant(node: Node, device: torch.device) -> Tensor:
     wide = torch.float64 if node.dtype.is_floating_point else node.dtype
     with torch.inference_mode(False):
-        return torch.tensor(node.params, dtype=wide, device="cpu").to(device, node.dtype).expand(node.shape)
+        return torch.tensor(node.params, dtype=wide, device="cpu").to(device, node.dtype)

@@ -3,6 +3,7 @@
 No rule reorders arithmetic or assumes finite values, so results round as the user's own code does.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import torch
 
 from anyrnn._compiler.ir import Check, Kind, Node, TorchCall
 from anyrnn._compiler.ops import POINTWISE, READ_DENSELY, Linear, linearity
+from anyrnn._compiler.sizes import Size, Undecided
 from anyrnn._compiler.views import Strides, squeeze
 from anyrnn._core.errors import NotFusable
 
@@ -50,7 +52,9 @@ class Graph:
         return self.add("input", (), (role, position), shape, dtype, kind)
 
     def const(self, value: float, shape: Sequence[int], dtype: torch.dtype, kind: Kind = Kind.SHARED) -> Node:
-        if dtype is torch.bool:
+        if isinstance(value, Size):
+            pass
+        elif dtype is torch.bool:
             value = bool(value)
         elif dtype.is_floating_point or dtype.is_complex:
             value = float(value)
@@ -100,10 +104,11 @@ class Graph:
             return args[1]
         if op == "add" and all(map(_is_flat_cat, args)) and any(part.equals(0) for arg in args for part in arg.args):
             # The gradients of slices arrive padded with zeros; adding them part by part makes one join.
-            edges = sorted({edge for arg in args for edge in _edges(arg)})
-            layouts = [Strides.dense([stop - start], start) for start, stop in itertools.pairwise(edges)]
-            parts = [self.pointwise("add", *(self.view(arg, layout) for arg in args)) for layout in layouts]
-            return self.cat(parts, 1, args[0].shape)
+            with contextlib.suppress(Undecided):
+                edges = sorted({edge for arg in args for edge in _edges(arg)})
+                layouts = [Strides.dense([stop - start], start) for start, stop in itertools.pairwise(edges)]
+                parts = [self.pointwise("add", *(self.view(arg, layout) for arg in args)) for layout in layouts]
+                return self.cat(parts, 1, args[0].shape)
         return None
 
     def view(self, source: Node, layout: Strides) -> Node:
@@ -114,19 +119,23 @@ class Graph:
             return self.const(0, layout.shape, source.dtype, source.kind)
         if source.op == "const":
             return self.const(source.params, layout.shape, source.dtype, source.kind)
-        if source.op == "view":
-            composed = layout.through(source.params)
-            if composed is not None:
-                return self.view(source.args[0], composed)
-            source = self.pointwise("copy", source)
-        elif _is_flat_cat(source) and (simpler := self._view_of_parts(source, layout)) is not None:
+        with contextlib.suppress(Undecided):
+            if (simpler := self._simpler_view(source, layout)) is not None:
+                return simpler
+        source = self.pointwise("copy", source) if source.op == "view" else source
+        return self.add("view", [source], layout, layout.shape, source.dtype)
+
+    def _simpler_view(self, source: Node, layout: Strides) -> Node | None:
+        if source.op == "view" and (composed := layout.through(source.params)) is not None:
+            return self.view(source.args[0], composed)
+        if _is_flat_cat(source) and (simpler := self._view_of_parts(source, layout)) is not None:
             return simpler
-        elif source.op == "cat" and (simpler := self._view_of_woven(source, layout)) is not None:
-            return simpler
-        elif _is_outer_product(source) and not layout.is_dense and math.prod(layout.shape) == source.size:
+        if source.op == "cat":
+            return self._view_of_woven(source, layout)
+        if _is_outer_product(source) and not layout.is_dense and math.prod(layout.shape) == source.size:
             # Multiplying in the new order costs nothing, and transposing the product would.
             return self.pointwise("mul", *(self.view(arg, layout) for arg in source.args))
-        return self.add("view", [source], layout, layout.shape, source.dtype)
+        return None
 
     def _view_of_parts(self, joined: Node, layout: Strides) -> Node | None:
         pieces = []

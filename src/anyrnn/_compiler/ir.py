@@ -1,7 +1,7 @@
 """One node type for the whole step, forward and backward.
 
 A node's `shape` is that of one row and has no dimension of size 1. Its elements have a flat, row-major
-order, which is all that views, joins and products refer to.
+order, which is all that views, joins and products refer to. Any size may be a run-time `Size`.
 
 | op                  | args       | params         | meaning                                           |
 |---------------------|------------|----------------|---------------------------------------------------|

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from anyrnn._compiler.graph import Graph
 from anyrnn._compiler.ir import HALVES, Kind, Node, StepGraph, ancestors
 from anyrnn._compiler.ops import POINTWISE, READ_DENSELY
+from anyrnn._compiler.sizes import typical
 from anyrnn._compiler.time import constant_over_time, is_wide, spread_out
 
 
@@ -83,7 +84,7 @@ def choose_tape(step: StepGraph) -> list[Node]:
     grads = [*step.weight_grads, *step.input_grads, *step.state_grads]
     needed = {node for node in ancestors(grads, forward) if node in forward}
     # A view that is no smaller than its source, such as a broadcast, is kept as that source.
-    needed = {node.base if node.size >= node.base.size else node for node in needed}
+    needed = {node.base if typical(node.size - node.base.size) >= 0 else node for node in needed}
     needed = {node.args[0] if node.op == "cast" and node.args[0].dtype in HALVES else node for node in needed}
     tape: list[Node] = []
     available = {*step.inputs, *constant, *(draw.node for draw in step.noise)}

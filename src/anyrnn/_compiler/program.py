@@ -1,5 +1,6 @@
 """A traced step as a value: all that is needed to run it, with nothing of the cell that it came from."""
 
+import copy
 import dataclasses
 import functools
 import threading
@@ -13,6 +14,7 @@ from anyrnn._compiler.hoist import Hoisted, Hoister
 from anyrnn._compiler.ir import HALVES, Node, StepGraph, ancestors
 from anyrnn._compiler.partition import Sweep, backward_sweep, choose_tape, forward_sweep
 from anyrnn._compiler.prune import prune
+from anyrnn._compiler.sizes import Extents, count_extents
 from anyrnn._core.specs import RowSpec
 from anyrnn._core.trees import mapped
 
@@ -32,10 +34,16 @@ class Interface(NamedTuple):
     autocast: bool  # it was traced under autocast, whose casts are among its ops
     frozen: bool  # every call brings the same weights, with the same values
 
+    def with_specs(self, change: Callable[[tuple[RowSpec, ...]], tuple[RowSpec, ...]]) -> "Interface":
+        groups = self.sequences, self.context, self.state, self.outputs
+        sequences, context, state, outputs = map(change, groups)
+        return self._replace(sequences=sequences, context=context, state=state, outputs=outputs)
+
 
 class Program:
     def __init__(self, graph: Graph, step: StepGraph, interface: Interface) -> None:
         self.step, self.interface = step, interface
+        self.has_extents = count_extents(interface.context) > 0
         self.device = interface.sequences[0].device
         self.weight_keys = [("weights", position) for position in interface.weights]
         self.has_gradient = [grad is not None for grad in step.output_grads + step.next_state_grads]  # by result
@@ -46,6 +54,12 @@ class Program:
         self._backward: dict[tuple[bool, ...], Sweep] = {}
         self._sweeps: dict[tuple[object, ...], Sweep] = {}
         self._lock = threading.Lock()
+
+    def at(self, extents: Extents) -> "Program":
+        """With plain sizes in its interface. All else is shared."""
+        sized = copy.copy(self)
+        sized.interface = self.interface.with_specs(extents.specs)
+        return sized
 
     def argument_dtypes(self) -> list[torch.dtype]:
         """A weight beyond the step's own is a Python number."""
@@ -101,14 +115,7 @@ def in_float32(program: Program) -> Program:
     def widened(specs: tuple[RowSpec, ...]) -> tuple[RowSpec, ...]:
         return tuple(spec._replace(dtype=_widened(spec.dtype)) for spec in specs)
 
-    old = program.interface
-    interface = old._replace(
-        sequences=widened(old.sequences),
-        context=widened(old.context),
-        state=widened(old.state),
-        outputs=widened(old.outputs),
-    )
-    return Program(graph, program.step.replaced(new), interface)
+    return Program(graph, program.step.replaced(new), program.interface.with_specs(widened))
 
 
 def _widened(value: Any) -> Any:

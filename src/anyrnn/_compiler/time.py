@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.ops import POINTWISE
+from anyrnn._compiler.sizes import typical
 
 # A matrix with so many elements for each row is worth some trouble to keep out of memory.
 WIDE = 256
 
 
 def is_wide(node: Node) -> bool:
-    return node.kind is Kind.ROW and len(node.shape) > 1 and node.size >= WIDE
+    return node.kind is Kind.ROW and len(node.shape) > 1 and typical(node.size) >= WIDE
 
 
 def following(roots: Iterable[Node], nodes: Sequence[Node]) -> set[Node]:
@@ -36,7 +37,7 @@ def spread_out(nodes: Sequence[Node], context: Collection[Node]) -> set[Node]:
     """Wide values that follow, element by element, from much narrower ones and from the context."""
     changing, found = varying(nodes, context), set[Node]()
     for node in filter(is_wide, nodes):
-        repeats = node.op == "view" and node.size >= 4 * node.base.size
+        repeats = node.op == "view" and typical(node.size - 4 * node.base.size) >= 0
         follows = (node.op in POINTWISE or node.op == "view") and found.issuperset(changing.intersection(node.args))
         if node in changing and (repeats or follows):
             found.add(node)

@@ -7,6 +7,7 @@ by dividing, by an exponential's factor, or by a branch.
 
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
+from anyrnn._compiler.sizes import typical
 
 # These only pass on or select numbers, so they round nothing.
 _EXACT = (
@@ -69,4 +70,4 @@ def _is_safe_divisor(node: Node) -> bool:
 
 
 def _is_sizable_constant(node: Node) -> bool:
-    return node.op == "const" and bool(abs(node.params) >= _LEAST_EPSILON)
+    return node.op == "const" and bool(abs(typical(node.params)) >= _LEAST_EPSILON)

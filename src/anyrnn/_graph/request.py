@@ -90,6 +90,7 @@ def made_up_call(
 
 def capture_of(call: Call) -> tuple[Record, Capture]:
     """Its weights may be made up, and will change, so nothing may follow from their values."""
+    call.needs_fixed_sizes = True
     _, record, capture = look_up(call, "fused", TraceCache())
     if record.log.answers:
         raise NotFusable("it reads a tensor's values, with .item(), an `if` or a mask")

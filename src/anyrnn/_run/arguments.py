@@ -41,6 +41,7 @@ class Call:
     record: Record | None = None  # of its step, if that has been watched already
     skips_initial: bool = False  # the cell has an `initial_state`, which this call has not needed
     may_trace: bool = True
+    needs_fixed_sizes: bool = False  # its program is to be saved
     is_remainder: bool = False  # its first step has been taken already
 
     @staticmethod

@@ -8,6 +8,7 @@
 Noise that all rows share makes other weights at each step, so all stages then run once for each step.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,10 +31,13 @@ from anyrnn._codegen.triton.runner import TritonRunner
 from anyrnn._compiler.ir import Draw, Kind, Node
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Program, in_float32, is_half_precision
+from anyrnn._compiler.sizes import Extents
 from anyrnn._core.devices import CPU
 from anyrnn._core.errors import NotFusable
 from anyrnn._core.specs import RowSpec
 from anyrnn._run.hoisted import HoistedStages
+from anyrnn._trace.cache import remember
+from anyrnn._trace.capture import MAX_EXTENTS
 
 # For each step that runs on its own, beside its tensors.
 STEP_BYTES = 16 << 10
@@ -78,6 +82,8 @@ class Executor:
             program = in_float32(program)
         self.program, self.noise = program, program.step.noise
         self.shared_noise = [draw.node for draw in self.noise if draw.node.kind is Kind.SHARED]
+        if program.has_extents and backend == "triton":
+            raise NotFusable("the length of its context changes, and GPU kernels are compiled for one length")
         runs, make_core = _BACKENDS[backend]
         sweeps = [program.forward, program.backward()]
         self.hoisted = None
@@ -87,6 +93,21 @@ class Executor:
         self.is_core_alone = not self.noise and not self.hoisted
         self.free_tokens = self.core.free_tokens if self.is_core_alone else 0
         self.faults: dict[Any, str | None] = {}  # of GPU kernels, as `verify` has found them
+        self._sized: dict[Extents, Executor] = {}
+
+    def at(self, extents: Extents) -> "Executor":
+        """For a program with run-time sizes. It shares all that has been compiled. May raise `NotFusable`."""
+        if not extents.values:
+            return self
+        if (sized := self._sized.get(extents)) is None:
+            assert isinstance(self.core, (CpuRunner, StagedRunner)) and self.hoisted
+            sized = copy.copy(self)
+            sized.core, sized.hoisted = self.core.at(extents), self.hoisted.at(extents)
+            sized.source, sized.program = self.source.at(extents), self.program.at(extents)
+            sized.noise = [draw._replace(node=extents.node(draw.node), outer=extents(draw.outer)) for draw in self.noise]
+            sized.shared_noise = list(map(extents.node, self.shared_noise))
+            remember(self._sized, extents, sized, MAX_EXTENTS)
+        return sized
 
     def binder(self, sweep: Sweep, layout: Layout, has_initial: bool) -> Binder | None:
         core = self.core

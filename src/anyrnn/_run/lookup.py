@@ -13,16 +13,17 @@ from anyrnn._cell.function import FunctionCell, name_of
 from anyrnn._cell.reach import trained_by
 from anyrnn._cell.stock import Direction, Stack, is_stock
 from anyrnn._compiler.program import Program
+from anyrnn._compiler.sizes import FIXED, Extents
 from anyrnn._core.errors import NotFusable, logger
 from anyrnn._core.modes import autocast_dtype, find_obstacle, find_unplain
 from anyrnn._core.specs import RowSpec
-from anyrnn._run.arguments import Call
+from anyrnn._run.arguments import KERNELS_ONLY, Call
 from anyrnn._run.executor import bind
 from anyrnn._run.reference import tie
 from anyrnn._torch import is_caching
 from anyrnn._trace import cache
 from anyrnn._trace.cache import CALLS_PER_RETRACE, MAX_RETRACES, TraceCache, notes_on
-from anyrnn._trace.capture import Capture, capture
+from anyrnn._trace.capture import Capture, Sizes, capture
 from anyrnn._trace.trace import Signature
 from anyrnn._watch.derived import with_weights_derived
 from anyrnn._watch.observe import observe, stock_record
@@ -45,7 +46,7 @@ def look_up(call: Call, backend: str, traces: TraceCache | None = None) -> tuple
     if obstacle := find_obstacle(operands.inputs + operands.state + operands.initial, device):
         raise Unwatchable(obstacle, refused(obstacle))
     if call.guard:
-        kind = _kind_of(call)
+        kind = backend, *_kind_of(call)
         if (known := call.guard.captures.get(kind)) is not None:
             return call, *known
     if is_stock(call.cell):
@@ -128,17 +129,29 @@ def _capture_of(call: Call, record: Record, backend: str, traces: TraceCache) ->
     known, signature = notes_on(_budget_holder(call, record)), _signature(call, record)
     if known.retraces_left < MAX_RETRACES:
         known.retraces_left += 1 / CALLS_PER_RETRACE
-    if (found := traces.find(record, signature)) is not None:
+    may_vary = not call.needs_fixed_sizes and not call.form.is_one_row and backend != "triton"
+    on_cpu = call.operands.inputs[0].is_cpu
+
+    def suits(found: Capture) -> bool:
+        if not may_vary or (backend in KERNELS_ONLY and not (on_cpu and _has_kernels(found.program, found.extents))):
+            return False
+        return found.range is not None and found.range.reaches(call.cell, record, found)
+
+    if (found := traces.find(record, signature, suits)) is not None:
         return found
     if not call.may_trace:
         raise NotFusable("it has not been traced")
     if backend == "auto" and record.snapshot is not None:
         if known.retraces_left < 1:
             raise NotFusable(
-                "the shape of context keeps changing between calls, or what the step computes does, and each change "
-                "needs a new kernel; pad context to one length, or to a few, and hold a changing index in a tensor"
+                "what the step computes keeps changing between calls, or a shape that its kernel must know does, and "
+                "each change needs a new kernel; hold a changing index in a tensor, and pad to a few shapes"
             )
         known.retraces_left -= 1
+
+    sizes = Sizes.WITH_KERNELS if may_vary and on_cpu and signature.constants else Sizes.FIXED
+    if may_vary and backend not in KERNELS_ONLY and traces.has_other_context(record, signature):
+        sizes = Sizes.ON_ANY_BACKEND
 
     def make(free: tuple[int, ...]) -> Capture:
         real = record
@@ -153,20 +166,20 @@ def _capture_of(call: Call, record: Record, backend: str, traces: TraceCache) ->
         cause = f"{len(free)} of its numbers change" if free else traces.why_new(record)
         try:
             tokens = functools.partial(first_tokens, call.operands.inputs, call.operands.state, call.layout)
-            made = capture(call.cell, real, signature, free, tokens, _has_kernels)
+            made = capture(call.cell, real, signature, free, tokens, _has_kernels, sizes)
         except NotFusable as refusal:
             logger.info("trace of %s, because %s: refused, because %s", name, cause, refusal)
             raise
         logger.info("trace of %s, because %s: %.2f s", name, cause, time.perf_counter() - began)
-        made.by_rows = made.by_rows if record.snapshot else {}
+        made.multiples = made.multiples if record.snapshot else {}
         return made
 
-    return traces.add(record, signature, make)
+    return traces.add(record, signature, suits, make)
 
 
-def _has_kernels(program: Program) -> bool:
+def _has_kernels(program: Program, extents: Extents = FIXED) -> bool:
     try:
-        bind(program, "fused")
+        bind(program, "fused").at(extents)
     except NotFusable:
         return False
     return True

@@ -22,6 +22,7 @@ from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.triton.plan import MAX_LOOP_WEIGHTS
 from anyrnn._codegen.triton.runner import why_no_triton
 from anyrnn._compiler.program import Program
+from anyrnn._compiler.sizes import FIXED, Extents
 from anyrnn._core.devices import CPU
 from anyrnn._core.errors import NotFusable
 from anyrnn._core.modes import is_trial, suspended_transforms, transforms
@@ -176,7 +177,7 @@ def _as_last_time(call: Call, backend: str, rewrite: _Rewrite, capture: Capture)
         return None
     with contextlib.suppress(NotFusable):
         route = _rewritten(call, backend, rewrite._replace(attributes=attributes), may_trace=False)
-        return route if route.capture is capture else None
+        return route if route.capture and route.capture.program is capture.program else None
     return None
 
 
@@ -215,7 +216,7 @@ def _is_one_step(call: Call) -> bool:
 def _compiled(call: Call, backend: str) -> Route:
     call, record, capture = look_up(call, backend)
     program, weights = capture.program, capture.weights(record)
-    executor, reason, is_fault = choose_executor(program, backend, call.layout, weights)
+    executor, reason, is_fault = choose_executor(program, backend, call.layout, weights, capture.extents)
     if executor.shared_noise and backend == "auto":
         _require_gain_from_stepwise(executor)
     called = AsCalled(call.cell, record) if program.interface.differentiable else None
@@ -257,25 +258,25 @@ def is_for_gpu(backend: str, device: torch.device) -> bool:
 
 
 def choose_executor(
-    program: Program, backend: str, layout: Layout, weights: Sequence[Tensor]
+    program: Program, backend: str, layout: Layout, weights: Sequence[Tensor], extents: Extents = FIXED
 ) -> tuple[Executor, str | None, bool]:
     """With the reason why it is not kernels, and whether that is a fault of theirs."""
     if backend == "staged":
-        return bind(program, "staged"), None, False
+        return bind(program, "staged").at(extents), None, False
     on_gpu = is_for_gpu(backend, program.device)
     try:
-        kernels = bind(program, "triton" if on_gpu else "fused")
+        kernels = bind(program, "triton" if on_gpu else "fused").at(extents)
     except NotFusable as refusal:
         if backend in KERNELS_ONLY:
             raise
-        return bind(program, "staged with kernels"), str(refusal), False
+        return bind(program, "staged with kernels").at(extents), str(refusal), False
     if on_gpu and (fault := find_fault(kernels, dict(zip(program.weight_keys, weights)))):
         if backend in KERNELS_ONLY:
             raise NotFusable(fault)
         return bind(program, "staged"), fault, True
     steps, rows = (1, layout.rows) if kernels.shared_noise else layout.shape
     if backend == "auto" and steps <= SHORT_STEPS and steps * rows <= SHORT_TOKENS and _is_wide(kernels):
-        return bind(program, "staged"), "the call is too short to repay packing such large weights", False
+        return bind(program, "staged").at(extents), "the call is too short to repay packing such large weights", False
     return kernels, None, False
 
 

@@ -180,7 +180,7 @@ class Server:
             self._samples = Operands(inputs, [spec.zeros(grid.rows) for spec in interface.state], []), grid
         record = observe(bound.cell, self._spec, *self._samples)
         try:
-            if record.obstacle or cache.traces.find(record, capture.signature) is not capture:
+            if record.obstacle or cache.traces.find(record, capture.signature, lambda _: False) is not capture:
                 return False
         except NotFusable:
             return False

@@ -93,7 +93,7 @@ def explain(cell: Cell, x: Any, state: Any = None, **options: Any) -> Explanatio
         cores = [plan.sweep for plan in plans]
     if program.interface.differentiable:
         kept += sum(draw.node.nbytes for draw in program.step.noise if draw.node.kind is Kind.ROW)
-    form = call.form
+    form, kept = call.form, capture.extents(kept)
     weights = record.weight_names(call.cell)
     weights += ["a number that changes"] * (max(program.interface.weights, default=0) + 1 - len(weights))
     names = {"weights": weights, "inputs": form.input_names(), "state": form.state_names()}

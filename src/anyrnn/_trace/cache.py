@@ -1,7 +1,7 @@
 """Finds the capture for a record, or makes it. Cells that record the same share one, so a copy compiles nothing.
 
-Records with one key may still differ in their numbers. A `Variant` says which it takes: each is a constant, a multiple
-of the number of rows, or free. A float becomes free once it has been seen to change.
+Records with one key may still differ in their numbers. A `Variant` says which it takes: each is a constant, follows
+from the sizes of the call, or is free. A float becomes free once it has been seen to change.
 
 Nothing here is written to disk: a key is only valid for the code in this process.
 """
@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyrnn._cell.function import FunctionCell
+from anyrnn._compiler.sizes import FIXED, Extents
 from anyrnn._core.errors import NotFusable
-from anyrnn._trace.capture import Capture
+from anyrnn._trace.capture import Capture, Multiple
 from anyrnn._trace.numbers import Derived
 from anyrnn._trace.trace import Signature
 from anyrnn._watch.record import ARITHMETIC, Log
@@ -33,38 +34,56 @@ MAX_RETRACES = 16
 CALLS_PER_RETRACE = 64
 
 Make = Callable[[tuple[int, ...]], Capture]  # given the positions of the free numbers
+Suits = Callable[[Capture], bool]  # is asked of a capture with run-time sizes
 
 
 @dataclass(slots=True)
 class Variant:
+    signature: Signature
     numbers: list[Any]
-    by_rows: dict[int, int]  # by position: the factor
+    multiples: dict[int, Multiple]  # by position
     free: tuple[int, ...]
     found: Capture | str  # or why there is none
     unfreeable: bool = False  # to free more numbers has been tried
 
-    def differences(self, record: Record) -> list[int]:
+    def at(self, signature: Signature) -> Capture | str | None:
+        """None if it is for a context of another shape."""
+        if not signature.constants or signature == self.signature:
+            return self.found
+        return None if isinstance(self.found, str) else self.found.at(signature)
+
+    def differences(self, record: Record, found: Capture | str) -> list[int]:
         """The positions of the numbers that it does not take, other than the free ones."""
-        numbers = record.log.numbers
-        if not self.by_rows and numbers == self.numbers:
+        numbers, multiples = record.log.numbers, self.multiples
+        if not multiples and numbers == self.numbers:
             return []
-        refused = isinstance(self.found, str)
+        refused = isinstance(found, str)
+        extents: Extents = FIXED if isinstance(found, str) else found.extents
         return [
             at
             for at, (old, new) in enumerate(zip(self.numbers, numbers, strict=True))
             if at not in self.free
-            and (new != self.by_rows[at] * record.rows if at in self.by_rows else new != old)
+            and new != (multiples[at].value(record.rows, extents) if at in multiples else old)
             and not (refused and new == old)
         ]
 
-    def takes(self, record: Record) -> bool:
-        if self.differences(record):
+    def takes(self, record: Record, found: Capture | str) -> bool:
+        if self.differences(record, found):
             return False
-        if isinstance(self.found, str) or not self.free:
+        if isinstance(found, str) or not self.free:
             return True
         if any(_is_special(record.log, at) for at in self.free):
             return False
-        return all(math.isfinite(Derived.value(derived, record.log.numbers)) for derived in self.found.derived)
+        return all(math.isfinite(Derived.value(derived, record.log.numbers)) for derived in found.derived)
+
+
+def _key(record: Record, signature: Signature) -> tuple[Hashable, Hashable]:
+    """Without the sizes that may be a context's length."""
+    if not signature.constants:
+        return record.key, signature
+    sequences = len(signature.inputs) - signature.constants
+    others = [(len(spec.features), spec.dtype) for spec in signature.inputs[sequences:] + signature.state]
+    return record.key, (signature._replace(inputs=signature.inputs[:sequences], state=()), *others)
 
 
 def _op_of(log: Log, at: int) -> tuple[str, Any]:
@@ -93,54 +112,62 @@ def _may_be_free(log: Log, at: int, old: Any) -> bool:
 
 class TraceCache:
     def __init__(self) -> None:
-        self._variants: dict[tuple[Hashable, Signature], list[Variant]] = {}
+        self._variants: dict[tuple[Hashable, Hashable], list[Variant]] = {}
         self.routes: dict[Hashable, Any] = {}  # of whole calls, for the shortcut
 
     def clear(self) -> None:
         self._variants.clear()
         self.routes.clear()
 
-    def find(self, record: Record, signature: Signature) -> Capture | None:
+    def find(self, record: Record, signature: Signature, suits: Suits) -> Capture | None:
         """Raises `NotFusable` if that is what is known."""
-        for variant in self._variants.get((record.key, signature), ()):
-            if variant.takes(record):
-                if isinstance(variant.found, str):
-                    raise NotFusable(variant.found)
-                return variant.found
+        for variant in self._variants.get(_key(record, signature), ()):
+            if (found := variant.at(signature)) is not None and variant.takes(record, found):
+                if isinstance(found, str):
+                    raise NotFusable(found)
+                if found.range is None or suits(found):
+                    return found
         return None
+
+    def has_other_context(self, record: Record, signature: Signature) -> bool:
+        return any(variant.signature != signature for variant in self._variants.get(_key(record, signature), ()))
 
     def why_new(self, record: Record) -> str:
         if any(key == record.key and variants for (key, _), variants in list(self._variants.items())):
             return "its numbers, or the shapes, dtypes or gradients of the call, are new"
         return "no step with these ops has been seen"
 
-    def add(self, record: Record, signature: Signature, make: Make) -> Capture:
+    def add(self, record: Record, signature: Signature, suits: Suits, make: Make) -> Capture:
         with lock():
-            if (known := self.find(record, signature)) is not None:
+            if (known := self.find(record, signature, suits)) is not None:
                 return known
-            variants = self._variants.pop((record.key, signature), [])
-            remember(self._variants, (record.key, signature), variants, MAX_STEPS)
-            variant = _with_more_free(variants, record, make) or _variant(record, (), make)
-            # Constants come first, since kernels know more about them.
-            variants[:] = sorted([variant, *variants[: MAX_VARIANTS - 1]], key=lambda each: len(each.free))
+            variants = self._variants.pop(key := _key(record, signature), [])
+            remember(self._variants, key, variants, MAX_STEPS)
+            variant = _with_more_free(variants, record, signature, make) or _variant(record, signature, (), make)
+            variants[:] = sorted([variant, *variants[: MAX_VARIANTS - 1]], key=_generality)
         if isinstance(variant.found, str):
             raise NotFusable(variant.found)
         return variant.found
 
 
-def _with_more_free(variants: Sequence[Variant], record: Record, make: Make) -> Variant | None:
+def _generality(variant: Variant) -> tuple[bool, int]:
+    """Constants come first, since kernels know more about them."""
+    return not isinstance(variant.found, str) and variant.found.range is not None, len(variant.free)
+
+
+def _with_more_free(variants: Sequence[Variant], record: Record, signature: Signature, make: Make) -> Variant | None:
     """Like a variant that differs only in numbers that may be free."""
     log = record.log
     if record.snapshot and record.snapshot.opaque:  # TorchScript's backward would keep the number it was traced with
         return None
     for old in reversed(variants):
-        changed = old.differences(record)
-        if old.unfreeable or isinstance(old.found, str) or not changed:
+        found = old.at(signature)
+        if old.unfreeable or not isinstance(found, Capture) or not (changed := old.differences(record, found)):
             continue
         if all(_may_be_free(log, at, old.numbers[at]) for at in changed):
             free = sorted({*changed, *(at for at in old.free if not _is_special(log, at))})
-            new = _variant(record, tuple(free), make)
-            if not isinstance(new.found, str) and new.takes(record):
+            new = _variant(record, signature, tuple(free), make)
+            if not isinstance(new.found, str) and new.takes(record, new.found):
                 return new
             for each in variants:
                 each.unfreeable = True
@@ -148,16 +175,16 @@ def _with_more_free(variants: Sequence[Variant], record: Record, make: Make) -> 
     return None
 
 
-def _variant(record: Record, free: tuple[int, ...], make: Make) -> Variant:
+def _variant(record: Record, signature: Signature, free: tuple[int, ...], make: Make) -> Variant:
     numbers, rows = record.log.numbers, record.rows
     try:
         capture = make(free)
     except NotFusable as refusal:
         # It is taken to hold for other floats and sizes too. If it does not, only speed is lost.
-        sizes = {at: number // rows for at, number in enumerate(numbers) if type(number) is int and not number % rows}
+        sizes = [at for at, number in enumerate(numbers) if type(number) is int and not number % rows]
         floats = tuple(at for at, number in enumerate(numbers) if type(number) is float and number not in (0, 1))
-        return Variant(numbers, sizes, floats, str(refusal))
-    return Variant(numbers, capture.by_rows, free, capture)
+        return Variant(signature, numbers, {at: Multiple(numbers[at] // rows, True) for at in sizes}, floats, str(refusal))
+    return Variant(signature, numbers, capture.multiples, capture.free, capture)
 
 
 @dataclass(slots=True)

@@ -16,6 +16,7 @@ from anyrnn._cell.step import gradients, take_step
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.graph import MIXES_ROWS
 from anyrnn._compiler.ir import HALVES, Draw, Kind, Node, StepGraph, ancestors
+from anyrnn._compiler.sizes import FIXED, Extents
 from anyrnn._core.compare import is_close
 from anyrnn._core.errors import NotFusable, first_line
 from anyrnn._core.modes import matmul_precision
@@ -67,7 +68,7 @@ class Unfit(NotFusable):
     """The cell fails on these examples."""
 
 
-def crosscheck(cell: nn.Module, record: Record, traced: Trace, examples: Examples) -> None:
+def crosscheck(cell: nn.Module, record: Record, traced: Trace, examples: Examples, extents: Extents = FIXED) -> None:
     step, (signature, sampler, _) = traced.step, examples
     copies = [
         examples.weight(weight.detach()).requires_grad_(needed)
@@ -87,11 +88,12 @@ def crosscheck(cell: nn.Module, record: Record, traced: Trace, examples: Example
 
     def agrees(count: int, signed: bool) -> bool:
         inputs, state = examples.step(count, signed)
+        state = [leaf.to(node.dtype) for leaf, node in zip(state, step.state)]  # as autocast has settled it
         for leaf, needed in zip(inputs + state, [*signature.inputs_need_grad, *step.next_state_grads]):
             leaf.requires_grad_(bool(needed))
         seed = next(seeds)
         with WriteGuard(lambda _: False, Draws(seed)):
-            noise = {draw.node: _drawn(draw, count, device) for draw in noise_of}
+            noise = {draw.node: _drawn(draw, count, device, extents) for draw in noise_of}
         recording = Recording(Draws(seed), dict(swaps), answers=record.log.answers)
         with signature.casting(), trial(replica, recording) as run:
             stepped = take_step(replica, signature.form, inputs, state)
@@ -112,15 +114,15 @@ def crosscheck(cell: nn.Module, record: Record, traced: Trace, examples: Example
         values |= {traced.graph.input("weights", at, (), number.dtype): number for at, number in numbers.items()}
         for node, given in zip([*step.inputs, *step.state, *upstream_nodes], [*inputs, *state, *upstream]):
             if node is not None and given is not None:
-                values[node] = given.detach().reshape(count, *node.shape)
-        values = evaluator(values | noise, count)
+                values[node] = given.detach().reshape(count, *extents.shape(node.shape))
+        values = evaluator(values | noise, count, extents)
         pairs = zip(step.results(), expected, strict=True)
         same = all(is_close(values[node] if node else None, tensor, tolerance) for node, tensor in pairs)
         # The weights' gradients go first, since they may be most of the memory.
         del pairs, expected
         values = {node: value for node, value in values.items() if node.kind is not Kind.SUMMED}
         for node in on_rows if count == FEW_ROWS else ():
-            if not _keeps_rows_apart(node, values, sampler, tolerance):
+            if not _keeps_rows_apart(node, values, sampler, tolerance, extents):
                 raise NotFusable(f"{node.params.name} at {node.source} {MIXES_ROWS}")
         return same
 
@@ -141,18 +143,18 @@ def crosscheck(cell: nn.Module, record: Record, traced: Trace, examples: Example
             raise failure(f"on {batch} it does not compute what it does on many")
 
 
-def _drawn(draw: Draw, rows: int, device: torch.device) -> Tensor:
-    spec = RowSpec(draw.node.shape, draw.node.dtype, device)
+def _drawn(draw: Draw, rows: int, device: torch.device, extents: Extents) -> Tensor:
+    spec, draw = RowSpec(extents.shape(draw.node.shape), draw.node.dtype, device), draw._replace(outer=extents(draw.outer))
     return draw.fill(spec.zeros(rows) if draw.node.kind is Kind.ROW else spec.zeros())
 
 
-def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler, tolerance: float) -> bool:
+def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler, tolerance: float, extents: Extents) -> bool:
     """An op that is left to torch must give each row what it gives that row alone, or else the sum of those."""
     evaluate = Evaluator([node], next(values[arg].device for arg in node.args if arg.kind is Kind.ROW))
 
     def alone(args: Values, row: int) -> Tensor:
         own = {arg: value[row : row + 1] if arg.kind is Kind.ROW else value for arg, value in args.items()}
-        return evaluate(own, 1)[node]
+        return evaluate(own, 1, extents)[node]
 
     def holds(args: Values) -> bool:
         if node.kind is Kind.ROW:
@@ -161,7 +163,7 @@ def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler, tolerance: f
             expected = alone(args, 0).clone()
             for row in range(1, FEW_ROWS):
                 expected += alone(args, row)
-        return is_close(evaluate(dict(args), FEW_ROWS)[node], expected, tolerance)
+        return is_close(evaluate(dict(args), FEW_ROWS, extents)[node], expected, tolerance)
 
     given = {arg: values[arg] for arg in node.args}
     if not holds(given):
@@ -169,7 +171,7 @@ def _keeps_rows_apart(node: Node, values: Values, sampler: Sampler, tolerance: f
     # Once more, in case the rows happened to be alike. Integers beside floats may be indices that nothing checks.
     rows = [arg for arg in node.args if arg.kind is Kind.ROW]
     for arg in [arg for arg in rows if arg.dtype.is_floating_point or arg.dtype.is_complex] or rows:
-        shaken = sampler.rows(RowSpec(arg.shape, torch.float32, given[arg].device), FEW_ROWS)
+        shaken = sampler.rows(RowSpec(extents.shape(arg.shape), torch.float32, given[arg].device), FEW_ROWS)
         given[arg] = given[arg] + shaken if arg.dtype.is_floating_point else (shaken > 0.5).to(arg.dtype)
     try:
         with checked_on_host():

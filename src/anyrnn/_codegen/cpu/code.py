@@ -6,6 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from anyrnn._compiler.sizes import Size
+
 BOOL, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
@@ -190,6 +192,14 @@ class Value:
     def store(self, value: Any) -> None:
         self.code.builder.store(self.code.value(value).raw, self.raw, align=1)
 
+    def load_where(self, mask: "Value", of: Type) -> "Value":
+        """The other lanes touch no memory, and are 0."""
+        alignment, zeros = self.code.value(1, I32), self.code.value(0, of)
+        return self.code.call(f"llvm.masked.load.{_suffix(of)}.p0", of, self, alignment, mask, zeros)
+
+    def store_where(self, mask: "Value", value: "Value") -> None:
+        self.code.call(f"llvm.masked.store.{_suffix(value.type)}.p0", VOID, value, self, self.code.value(1, I32), mask)
+
     def claim(self, count: "Value | int") -> "Value":
         """Adds to an int64 that all workers share, and gives what it was."""
         return Value(self.code, self.code.builder.atomic_rmw("add", self.raw, self.code.value(count).raw, "monotonic"))
@@ -230,6 +240,7 @@ class Code:
         self.builder = ir.IRBuilder(self.function.append_basic_block("start"))
         self._slots.position_before(self._slots.branch(self.builder.block))
         self.parameters = [Value(self, parameter) for parameter in self.function.args]
+        self.extents: list[Value] = []
 
     def finish(self) -> None:
         self.builder.ret_void()
@@ -237,11 +248,19 @@ class Code:
     def value(self, given: Any, of: Type = I64) -> Value:
         if isinstance(given, Value):
             return given
+        if isinstance(given, Size):
+            return self._size(given, of)
         number = float(given) if _element(of) in (F32, F64) else int(given)
         constant = ir.Constant(_element(of), number)
         if isinstance(of, ir.VectorType):
             constant = ir.Constant(of, [constant] * of.count)
         return Value(self, constant)
+
+    def _size(self, size: Size, of: Type) -> Value:
+        value: Value = size.at(self.extents)
+        if (element := _element(of)) != I64:
+            value = value.convert("sitofp" if element in (F32, F64) else "trunc", element)
+        return value.splat(of.count) if isinstance(of, ir.VectorType) else value
 
     def vector(self, items: Sequence[Value]) -> Value:
         result = Value(self, ir.Constant(vector(items[0].type, len(items)), ir.Undefined))
@@ -273,8 +292,10 @@ class Code:
     @contextlib.contextmanager
     def apart(self, arguments: Sequence[Value]) -> Iterator["Code"]:
         """Calls a new function, to be written in the context. LLVM's time grows fast with the size of one."""
+        count, arguments = len(arguments), [*arguments, *self.extents]
         inner = Code(self.module, self.module.get_unique_name("part"), [argument.type for argument in arguments])
         inner.function.linkage = "internal"
+        inner.parameters, inner.extents = inner.parameters[:count], inner.parameters[count:]
         yield inner
         inner.finish()
         self.call(inner.function.name, VOID, *arguments)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from anyrnn._codegen.cpu.code import POINTER, Code, Value
 from anyrnn._codegen.cpu.schedule import CACHE_LINE, Buffer, Region, Schedule, round_up
 from anyrnn._compiler.ir import Node
+from anyrnn._compiler.sizes import FIXED, Extents
 
 # A worker's scratch memory begins with these, which let a launch go on where the last one stopped.
 PROGRESS = ("tiles_done", "steps_done", "tokens_done")
@@ -42,7 +43,7 @@ class Job:
 
 
 def scratch_layout(
-    schedule: Schedule, tile_rows: int, block_tokens: int, unit: int = CACHE_LINE
+    schedule: Schedule, tile_rows: int, block_tokens: int, unit: int = CACHE_LINE, extents: Extents = FIXED
 ) -> dict[Hashable, int]:
     """Where each part of a worker's scratch memory begins, with the capacities and the size of it all."""
     unit = 2 if schedule.row_weight > 1 else unit
@@ -55,9 +56,9 @@ def scratch_layout(
         "step_sizes": 8 * tokens,
         "block_records": 8 * tokens,
         "block_rows": 8 * tokens,
-        "block_panels": max((max(tokens, vectors) * pitch for vectors, pitch in outers), default=0),
-        Region.STEP: schedule.region_bytes(Region.STEP, rows),
-        Region.BLOCK: schedule.region_bytes(Region.BLOCK, tokens),
+        "block_panels": max((max(tokens, extents(vectors)) * pitch for vectors, pitch in outers), default=0),
+        Region.STEP: schedule.region_bytes(Region.STEP, rows, extents),
+        Region.BLOCK: schedule.region_bytes(Region.BLOCK, tokens, extents),
     }
     layout: dict[Hashable, int] = {"tile_rows": tile_rows, "block_tokens": block_tokens}
     layout.update({("capacity", Region.STEP): rows, ("capacity", Region.BLOCK): tokens})

@@ -41,8 +41,10 @@ def emit_tasks(schedule: Schedule, tasks: dict[str, Callable[[Frame], None]]) ->
         code = Code(module, name, [I64, I64, POINTER])
         first, end, job = code.parameters
         job.raw.add_attribute("noalias")
+        arguments = Job(layout, job)
+        code.extents = [arguments.number(("extent", at)) for at in range(schedule.extents)]
         with code.loop(end, first) as worker:
-            emit(Frame(code, Job(layout, job), schedule, worker))
+            emit(Frame(code, arguments, schedule, worker))
         code.finish()
     return module, layout
 

@@ -1,6 +1,7 @@
 """A compiled sweep, and how it is launched."""
 
 import array
+import copy
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from anyrnn._compiler.compound import failure
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
+from anyrnn._compiler.sizes import FIXED, Extents, count_extents
 from anyrnn._core.modes import outside_transforms
 
 # A block is as large as stays in the second-level cache, but deep enough for its products to run at full rate.
@@ -72,7 +74,6 @@ class Kernel:
         )
 
         self._operands = [key for key in job.places if isinstance(key, Node) and key.kind is Kind.SHARED]
-        self._operand_places = [(node, job.places[node], node.nbytes) for node in self._operands]
         finishing = [arg for node in sweep.finish for arg in node.args] + list(sweep.weight_grads.values())
         shared = ancestors(self._operands + [node for node in finishing if node.kind is Kind.SHARED])
         self._weights = [node for node in shared if node.op == "input"]
@@ -80,32 +81,13 @@ class Kernel:
         read_by_torch = {*finishing, *(arg for node in shared for arg in node.args)}
         self._computed_from = [node for node in self._weights if node in read_by_torch]
         self._finish = Evaluator(sweep.finish, memory.CPU)
-        self._frozen = frozen
+        self._frozen = frozen and not count_extents(shared)
         self._prepared: dict[Schedule, LaidOut] = {}
 
-        pitches = self.schedule.pitches
-        self.tape_bytes_per_token = pitches[Region.TAPE] + 8 if recorded else 0
-        self._tape_pitch, self._tape_slack = pitches[Region.TAPE], self.schedule.slack[Region.TAPE]
-        tokens = BLOCK_BYTES // (pitches[Region.BLOCK] + pitches[Region.TAPE] + 1)
-        self.tile_rows = tile_rows = tile_rows or -(-MAX_TILE_ROWS // self.schedule.row_weight)
-        least = max(-(-MIN_BLOCK_TOKENS // self.schedule.row_weight), tile_rows)
-        tokens = self._block_tokens = min(max(tokens, least), MAX_BLOCK_TOKENS)
+        self.tile_rows = tile_rows or -(-MAX_TILE_ROWS // self.schedule.row_weight)
+        self.places, self._job_size, self._recorded = job.places, job.size, recorded
         hoisted = self.schedule.sweep.before + self.schedule.sweep.after
-        overlapped = min(_work(hoisted), _work(self.schedule.sweep.loop))
-        relays = overlapped >= RELAY_WORK and self.schedule.accumulator_bytes <= MAX_RELAY_SUM_BYTES
-        self._relay_tokens = RELAY_BLOCKS * tokens if relays else math.inf
-        layout = scratch_layout(self.schedule, tile_rows, tokens)
-        self._scratch_bytes = layout["scratch_bytes"]
-        # A carry that is not given is read from here, at a stride of 0.
-        self._zeros = array.array("b", bytes(max((node.nbytes for node, _ in sweep.carry.values()), default=0)))
-        constants = {**layout, "blocks_per_launch": max(WORK_PER_LAUNCH // (work_per_token(sweep) * tokens), 1)}
-        for position in sweep.carry:
-            constants["first_carry", position] = self._zeros.buffer_info()[0]
-            constants["initial", position] = 0 if sweep.backward else self._zeros.buffer_info()[0]
-        self.places = job.places
-        self._constants = array.array("q", bytes(8 * (job.size + 1)))
-        for key, number in constants.items():
-            self._constants[job.places.get(key, -1)] = number
+        self._work = work_per_token(sweep), _work(hoisted), _work(self.schedule.sweep.loop)
         self._sums = []
         for node, total in self.schedule.accumulators.items():
             with outside_transforms():
@@ -115,6 +97,38 @@ class Kernel:
         self._tape_places, self._launch_places = (
             [job.places.get(key, -1) for key in keys] for keys in (_TAPE_KEYS, _LAUNCH_KEYS)
         )
+        if not self.schedule.extents:
+            self._set_sizes(FIXED)
+
+    def at(self, extents: Extents) -> "Kernel":
+        sized = copy.copy(self)
+        sized._set_sizes(extents)
+        return sized
+
+    def _set_sizes(self, extents: Extents) -> None:
+        schedule, sweep, places = self.schedule, self.schedule.sweep, self.places
+        self._extents, (work, hoisted_work, loop_work) = extents, map(extents, self._work)
+        self._operand_places = [(node, places[node], extents(node.nbytes)) for node in self._operands]
+        self._tape_pitch, self._tape_slack = extents(schedule.pitches[Region.TAPE]), schedule.slack[Region.TAPE]
+        self.tape_bytes_per_token = self._tape_pitch + 8 if self._recorded else 0
+        tokens = BLOCK_BYTES // (extents(schedule.pitches[Region.BLOCK]) + self._tape_pitch + 1)
+        least = max(-(-MIN_BLOCK_TOKENS // schedule.row_weight), self.tile_rows)
+        tokens = self._block_tokens = min(max(tokens, least), MAX_BLOCK_TOKENS)
+        relays = min(hoisted_work, loop_work) >= RELAY_WORK and schedule.accumulator_bytes <= MAX_RELAY_SUM_BYTES
+        self._relay_tokens = RELAY_BLOCKS * tokens if relays else math.inf
+        layout = scratch_layout(schedule, self.tile_rows, tokens, extents=extents)
+        self._scratch_bytes = layout["scratch_bytes"]
+        # A carry that is not given is read from here, at a stride of 0.
+        widest = max((extents(node.nbytes) for node, _ in sweep.carry.values()), default=0)
+        self._zeros = array.array("b", bytes(widest))
+        constants = {**layout, "blocks_per_launch": max(WORK_PER_LAUNCH // (work * tokens), 1)}
+        constants.update({("extent", at): extent for at, extent in enumerate(extents.values)})
+        for position in sweep.carry:
+            constants["first_carry", position] = self._zeros.buffer_info()[0]
+            constants["initial", position] = 0 if sweep.backward else self._zeros.buffer_info()[0]
+        self._constants = array.array("q", bytes(8 * (self._job_size + 1)))
+        for key, number in constants.items():
+            self._constants[places.get(key, -1)] = number
         self._planned: tuple[WorkSplit | None, array.array[int]] = None, self._constants
 
     def arguments(self, plan: WorkSplit) -> Arguments:
@@ -143,7 +157,7 @@ class Kernel:
         values = {node: weights[node.params] for node in self._weights}
         for node in self._computed_from:
             values[node] = values[node].reshape(node.shape)
-        return self._once(values)
+        return self._once(values, 0, self._extents)
 
     def laid_out(self, weights: Weights) -> LaidOut:
         """Of a frozen cell, or of `FixedWeights`."""
@@ -153,7 +167,7 @@ class Kernel:
             panels = memory.allocate(self.schedule.panel_bytes)
             for node in self._operands:
                 values[node] = values[node].contiguous()
-                arguments.whole(node, values[node], node.size, node.dtype)
+                arguments.whole(node, values[node], self._extents(node.size), node.dtype)
             with memory.Scratch(self._scratch_bytes) as start:
                 arguments.update({"panels": panels.data_ptr(), "scratch": start, "workers": 1})
                 self._prepare(1, arguments.address)
@@ -168,7 +182,7 @@ class Kernel:
         schedule, job, address, workers = self.schedule, arguments.job, arguments.address, plan.workers
         for node, place, nbytes in self._operand_places:
             job[place] = plain_address(values[node], node.dtype, nbytes) or arguments.whole(
-                node, values[node], node.size, node.dtype
+                node, values[node], self._extents(node.size), node.dtype
             )
         relay = workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1
         run = threads.AdaptiveLaunch(self._run, len(RELAY)) if relay else self._run
@@ -206,5 +220,5 @@ class Kernel:
 
         if not schedule.sweep.backward:
             return {}
-        self._finish(values)
+        self._finish(values, 0, self._extents)
         return {position: values[node] for position, node in schedule.sweep.weight_grads.items()}

@@ -3,18 +3,18 @@
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from anyrnn._codegen.cpu import pointwise
-from anyrnn._codegen.cpu.code import F32, I32, Code, Value, Variable, vector
+from anyrnn._codegen.cpu.code import F32, I32, Code, Type, Value, Variable, vector
 from anyrnn._codegen.cpu.frame import Frame
 from anyrnn._codegen.cpu.schedule import Buffer, Pass, Region, Schedule, reads
 from anyrnn._compiler.ir import Kind, Node, Shape
 from anyrnn._compiler.ops import REDUCTIONS
+from anyrnn._compiler.sizes import Size, is_multiple, typical
 from anyrnn._compiler.views import Strides
 
 # A loop takes this many registers' worth at a time, so that their long chains of dependent ops overlap.
@@ -24,6 +24,30 @@ INTERLEAVE, COSTLY_INTERLEAVE = 2, 4
 class _Token(NamedTuple):
     number: Value
     row: Value
+
+
+class _Span(NamedTuple):
+    """One vector of a row."""
+
+    position: Value
+    is_new: Value | None = None  # which lanes, if an earlier vector has had some, or some lie beyond the row
+    count: Value | None = None  # of the lanes within the row, if not all are
+
+    def load(self, address: Value, of: Type) -> Value:
+        return address.load(of) if self.count is None or self.is_new is None else address.load_where(self.is_new, of)
+
+    def store(self, address: Value, value: Value) -> None:
+        if self.count is None or self.is_new is None:
+            address.store(value)
+        else:
+            address.store_where(self.is_new, value)
+
+    def lane(self, number: int) -> Value | int:
+        """One beyond the row stands for the last within it."""
+        return number if self.count is None else (self.count - 1).at_most(number)
+
+    def where_new(self, value: Value, otherwise: Value | int) -> Value:
+        return value if self.is_new is None else self.is_new.choose(value, otherwise)
 
 
 class _Access(NamedTuple):
@@ -38,47 +62,58 @@ class _Access(NamedTuple):
         offset = (token.row if self.by_row else token.number) * self.pitch + self.layout.offset * self.dtype.itemsize
         return self.start + sum((i * stride for i, stride in zip(index, strides)), offset), strides[-1]
 
-    def load(self, token: _Token, index: list[Value], lanes: int) -> Value:
+    def load(self, token: _Token, index: list[Value], span: _Span, lanes: int) -> Value:
         address, stride = self._places(token, index)
         element = pointwise.memory_type(self.dtype)
         if stride == self.dtype.itemsize:
-            loaded = address.load(vector(element, lanes))
+            loaded = span.load(address, vector(element, lanes))
         elif stride == 0:
             loaded = address.load(element).splat(lanes)
         else:
-            loaded = address.code.vector([(address + lane * stride).load(element) for lane in range(lanes)])
+            loaded = address.code.vector([(address + span.lane(lane) * stride).load(element) for lane in range(lanes)])
         return pointwise.from_memory(loaded, self.dtype)
 
-    def store(self, token: _Token, index: list[Value], value: Value) -> None:
+    def store(self, token: _Token, index: list[Value], span: _Span, value: Value) -> None:
         address, stride = self._places(token, index)
         value = pointwise.to_memory(value)
         if stride == self.dtype.itemsize:
-            address.store(value)
+            span.store(address, value)
         else:
-            for lane in range(value.lanes):
-                (address + lane * stride).store(value.lane(lane))
+            for lane in range(value.lanes)[:: 1 if span.count is None else -1]:
+                (address + span.lane(lane) * stride).store(value.lane(lane))
 
 
 def _loop_lanes(size: int, lanes: int, most: int) -> int:
     """The widest vector, up to `most` registers, that fits in `size` and adds no work."""
+    if isinstance(size, Size):
+        widths = [n * lanes for n in (1, 2, 4, 8) if n <= most]
+        return max([lanes, *(width for width in widths if is_multiple(size, width) or 8 * width <= typical(size))])
     if size < lanes:
         return 1 << size.bit_length() - 1
     registers = math.ceil(size / lanes)
     return lanes * max(n for n in (1, 2, 4, 8) if n <= most and registers % n == 0 and n * lanes <= size)
 
 
-@contextmanager
-def _vector_loop(code: Code, size: int, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """Gives each vector's position. The last is moved back to end with the row, so no access leaves it.
+def _spans(code: Code, size: int, lanes: int) -> Iterator[_Span]:
+    """A loop over a row. The last vector is moved back to end with the row, so no access leaves it.
 
-    Computing an element twice is harmless, except to a sum: for those, also gives which lanes are new.
+    Computing an element twice is harmless, except to a sum. A row of a run-time size may be shorter than a vector,
+    so it ends with a masked one, for which the loop's body is emitted again.
     """
-    with code.loop(size, step=lanes) as position:
-        if size % lanes == 0:
-            yield position, None
-        else:
+    if is_multiple(size, lanes):
+        with code.loop(size, step=lanes) as position:
+            yield _Span(position)
+    elif isinstance(size, Size):
+        whole = code.value(size) & -lanes
+        with code.loop(whole, step=lanes) as position:
+            yield _Span(position)
+        count = code.value(size) - whole
+        with code.when(count.ne(0)):
+            yield _Span(whole, code.lane_numbers(lanes) < count.convert("trunc", I32).splat(lanes), count)
+    else:
+        with code.loop(size, step=lanes) as position:
             moved = position.at_most(size - lanes)
-            yield moved, code.lane_numbers(lanes) >= (position - moved).convert("trunc", I32).splat(lanes)
+            yield _Span(moved, code.lane_numbers(lanes) >= (position - moved).convert("trunc", I32).splat(lanes))
 
 
 def emit_pass(frame: Frame, item: Pass, first: Value | int, count: Value) -> None:
@@ -147,7 +182,8 @@ class _Loops:
         down = axis is not None and axis < len(shape) - 1
         interleave = COSTLY_INTERLEAVE if self.item.costly or down else INTERLEAVE
         self._lanes = _loop_lanes(shape[-1], self.schedule.lanes, interleave)
-        if down and not self.item.costly and shape[-1] >= interleave * self.schedule.lanes:
+        is_long = not isinstance(shape[-1], Size) and shape[-1] >= interleave * self.schedule.lanes
+        if down and is_long and not self.item.costly:
             self._lanes = interleave * self.schedule.lanes  # each sum waits on itself, so a partly used vector is free
         with code.loop(self.given["count"]) as number:
             token = _Token(number, self.given["rows"][number] if "rows" in self.given else number)
@@ -162,48 +198,45 @@ class _Loops:
     def _along_rows(self, token: _Token, shape: Shape) -> None:
         with self._code.loops(shape[:-1]) as outer:
             partial = self._start_reductions()
-            with _vector_loop(self._code, shape[-1], self._lanes) as (position, is_new):
-                self._compute(token, [*outer, position], partial, is_new, is_new)
+            for span in _spans(self._code, shape[-1], self._lanes):
+                self._compute(token, [*outer, span.position], span, partial, along_row=True)
             for node, access in self.reduced.items():
                 combine = functools.partial(pointwise.apply, REDUCTIONS[node.op], node.dtype)
-                access.store(token, outer, partial[node].value.across_lanes(combine))
+                access.store(token, outer, _Span(token.number), partial[node].value.across_lanes(combine))
 
     def _down_columns(self, token: _Token, shape: Shape, axis: int) -> None:
         """Each lane has a result of its own."""
         code, others = self._code, (*shape[:axis], 1, *shape[axis + 1 : -1])
-        with code.loops(others) as outer, _vector_loop(code, shape[-1], self._lanes) as (position, is_new):
-            partial = self._start_reductions()
-            with code.loop(shape[axis]) as depth:
-                self._compute(token, [*outer[:axis], depth, *outer[axis + 1 :], position], partial, is_new, None)
-            for node, access in self.reduced.items():
-                access.store(token, [*outer, position], partial[node].value)
+        with code.loops(others) as outer:
+            for span in _spans(code, shape[-1], self._lanes):
+                partial = self._start_reductions()
+                with code.loop(shape[axis]) as depth:
+                    index = [*outer[:axis], depth, *outer[axis + 1 :], span.position]
+                    self._compute(token, index, span, partial, along_row=False)
+                for node, access in self.reduced.items():
+                    access.store(token, [*outer, span.position], span, partial[node].value)
 
     def _compute(
-        self,
-        token: _Token,
-        index: list[Value],
-        partial: dict[Node, Variable],
-        is_new: Value | None,
-        is_summed: Value | None,
+        self, token: _Token, index: list[Value], span: _Span, partial: dict[Node, Variable], along_row: bool
     ) -> None:
         values = {node: self._constant(node.params, node.dtype) for node in reads(self.item) if node.op == "const"}
 
         def value_of(node: Node) -> Value:
             if node not in values:
-                values[node] = self.loads[node].load(token, index, self._lanes)
+                values[node] = self.loads[node].load(token, index, span, self._lanes)
             return values[node]
 
         for node in self.item.nodes:
             args = [value_of(arg) for arg in node.args]
             if node.op in REDUCTIONS:
                 total = _reduce(node, partial[node].value, args)
-                partial[node].value = total if is_summed is None else is_summed.choose(total, partial[node].value)
+                partial[node].value = span.where_new(total, partial[node].value) if along_row else total
             elif node.op == "const":
                 values[node] = self._constant(node.params, node.dtype)
             elif node.op == "cast":
                 values[node] = pointwise.cast(args[0], node.args[0].dtype, node.dtype)
             elif node.op == "checked":
-                with self._code.when((~args[0]).any()):
+                with self._code.when(span.where_new(~args[0], 0).any()):
                     self.given["failed"][0] = self.schedule.checks.index(node) + 1
                 values[node] = args[0].choose(args[1], node.params.harmless)
             else:
@@ -211,8 +244,8 @@ class _Loops:
         for store, access in zip(self.item.stores, self.stores):
             value = value_of(store.value)
             if store.adds:
-                value = access.load(token, index, self._lanes) + (value if is_new is None else is_new.choose(value, 0))
-            access.store(token, index, value)
+                value = access.load(token, index, span, self._lanes) + span.where_new(value, 0)
+            access.store(token, index, span, value)
 
 
 def _reduce(node: Node, total: Value, args: list[Value]) -> Value:
@@ -235,12 +268,13 @@ def _neutral(reduction: Node) -> float:
 def spill(total: Value, partial: Value, size: int, lanes: int) -> None:
     """Adds `size` floats to `total`, and leaves in `partial` what that rounds off, as in Kahan's summation."""
     register = vector(F32, _loop_lanes(size, lanes, 1))
-    with total.code.apart([total, partial]) as code, _vector_loop(code, size, register.count) as (position, _):
-        places = [start + position * 4 for start in code.parameters]
-        old, term = (place.load(register) for place in places)
-        new = old + term
-        places[0].store(new)
-        places[1].store((new - new).eq(0).choose(term - (new - old), 0))  # an infinite total has no rounding error
+    with total.code.apart([total, partial]) as code:
+        for span in _spans(code, size, register.count):
+            places = [start + span.position * 4 for start in code.parameters]
+            old, term = (span.load(place, register) for place in places)
+            new = old + term
+            span.store(places[0], new)
+            span.store(places[1], (new - new).eq(0).choose(term - (new - old), 0))  # infinity has no rounding error
 
 
 def add_into(
@@ -249,9 +283,9 @@ def add_into(
     """Adds `count` rows of `size` floats to the row at `result`."""
     code = result.code
     register = vector(F32, _loop_lanes(size, lanes, 8))
-    with _vector_loop(code, size, register.count) as (position, is_new):
+    for span in _spans(code, size, register.count):
         total = code.variable(code.value(0, register))
         with code.loop(count) as token:
-            total.value += (source + (token * pitch + position * 4)).load(register)
-        place = result + position * 4
-        place.store(place.load(register) + (total.value if is_new is None else is_new.choose(total.value, 0)))
+            total.value += span.load(source + (token * pitch + span.position * 4), register)
+        place = result + span.position * 4
+        span.store(place, span.load(place, register) + span.where_new(total.value, 0))

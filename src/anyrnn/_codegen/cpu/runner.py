@@ -1,5 +1,6 @@
 """Runs a captured cell as generated kernels."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from anyrnn._codegen.cpu.stepper import Stepper
 from anyrnn._codegen.cpu.target import host
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Interface
+from anyrnn._compiler.sizes import FIXED, Extents, count_extents
 from anyrnn._core.errors import NotFusable
 from anyrnn._core.modes import outside_transforms
 from anyrnn._core.specs import RowSpec
@@ -39,20 +41,39 @@ class CpuRunner:
 
     def __init__(self, forward: Sweep, backward: Sweep, interface: Interface) -> None:
         self.sweep, self._interface, self._target = forward, interface, host()
-        for sweep in (forward, backward):
-            _require_kernels(sweep, self._target.lanes)
-        self._kernels: dict[Sweep, Kernel] = {}
+        self._spare_bytes = [_spare_bytes(sweep, self._target.lanes) for sweep in (forward, backward)]
+        self._compiled: dict[Sweep, Kernel] = {}
         self._binders: dict[tuple[Any, ...], Binder] = {}
         self._stepper: Stepper | None = None
-        self._tokens_per_worker = -(-WORK_PER_WORKER // work_per_token(self.sweep))
-        self.matrix_bytes = self.kernel(self.sweep).schedule.panel_bytes
+        self._work = work_per_token(forward)
+        if not count_extents(interface):
+            self._set_sizes(FIXED)
+        self.matrix_bytes = self._compile(forward).schedule.panel_bytes
         self._most_workers = max(MAX_SUM_BYTES // (self.matrix_bytes + 1), 2)
+
+    def at(self, extents: Extents) -> "CpuRunner":
+        sized = copy.copy(self)
+        sized._interface = self._interface.with_specs(extents.specs)
+        sized._set_sizes(extents)
+        return sized
+
+    def _set_sizes(self, extents: Extents) -> None:
+        if min(map(extents, self._spare_bytes)) < 0:
+            raise NotFusable(f"a step holds more than {MAX_ROW_BYTES >> 20} MB for each row")
+        self._extents, self._kernels = extents, {} if extents.values else self._compiled
+        self._tokens_per_worker = -(-WORK_PER_WORKER // extents(self._work))
+
+    def _compile(self, sweep: Sweep) -> Kernel:
+        if sweep not in self._compiled:
+            tile_rows = self._compile(self.sweep).tile_rows if sweep.backward else 0
+            kernel = Kernel(sweep, self._target, self._interface.differentiable, self._interface.frozen, tile_rows)
+            self._compiled.setdefault(sweep, kernel)
+        return self._compiled[sweep]
 
     def kernel(self, sweep: Sweep) -> Kernel:
         if sweep not in self._kernels:
-            tile_rows = self.kernel(self.sweep).tile_rows if sweep.backward else 0
-            kernel = Kernel(sweep, self._target, self._interface.differentiable, self._interface.frozen, tile_rows)
-            self._kernels.setdefault(sweep, kernel)
+            kernel = self._compile(sweep)
+            self._kernels.setdefault(sweep, kernel.at(self._extents) if self._extents.values else kernel)
         return self._kernels[sweep]
 
     def binder(self, sweep: Sweep, layout: Layout, has_initial: bool) -> Binder | None:
@@ -85,11 +106,11 @@ class CpuRunner:
         kernel = self.kernel(sweep)
         plan = make_plan(layout, self._most_workers, self._tokens_per_worker)
         arguments = kernel.arguments(plan)
-        _add_sequences(arguments, sweep, layout, operands.by_role(), dict(enumerate(outputs)))
-        _add_constants(arguments, sweep, layout, operands.constants)
+        self._add_sequences(arguments, sweep, layout, operands.by_role(), dict(enumerate(outputs)))
+        self._add_constants(arguments, sweep, layout, operands.constants)
         final = self._add_carry(arguments, sweep, layout, operands.state)
         for position, leaf in enumerate(operands.initial):
-            arguments.given(("initial", position), leaf, (layout.rows,), sweep.carry[position][0])
+            arguments.given(("initial", position), leaf, (layout.rows,), self._extents.node(sweep.carry[position][0]))
         arguments.update({"reverse": layout.reverse, "no_outputs": not outputs})
         if (marks := layout.marks()) is not None:
             columns = layout.shape[1]
@@ -118,8 +139,8 @@ class CpuRunner:
     ) -> Gradients:
         kernel = self.kernel(sweep)
         arguments = kernel.arguments(tape.plan)
-        _add_sequences(arguments, sweep, layout, operands.by_role(upstream.outputs), input_grads)
-        row_sums = _add_constants(arguments, sweep, layout, operands.constants)
+        self._add_sequences(arguments, sweep, layout, operands.by_role(upstream.outputs), input_grads)
+        row_sums = self._add_constants(arguments, sweep, layout, operands.constants)
         state_grads = self._add_carry(arguments, sweep, layout, upstream.state)
         initial_grads = {}
         for position, leaf in enumerate(operands.initial):
@@ -140,36 +161,39 @@ class CpuRunner:
     ) -> dict[int, Tensor]:
         """Gives the tensors that the last carry will be written to."""
         last = {}
-        for position, (node, _) in sweep.carry.items():
+        for position, (entering, _) in sweep.carry.items():
+            node = self._extents.node(entering)
             if (leaf := first[position]) is not None:
                 arguments.given(("first_carry", position), leaf, (layout.rows,), node)
             features = node.shape if sweep.backward else self._interface.state[position].features
             last[position] = arguments.new_rows(("last_carry", position), layout.rows, features, node)
         return last
 
+    def _add_sequences(
+        self,
+        arguments: Arguments,
+        sweep: Sweep,
+        layout: Layout,
+        given: Mapping[str, Sequence[Any]],
+        results: Mapping[int, Tensor],
+    ) -> None:
+        for node, (role, position) in sweep.inputs.items():
+            arguments.given((role, position), given[role][position], layout.shape, self._extents.node(node))
+        for position in sweep.outputs if results else ():
+            arguments.own(("results", position), results[position], 2)
 
-def _add_sequences(
-    arguments: Arguments,
-    sweep: Sweep,
-    layout: Layout,
-    given: Mapping[str, Sequence[Any]],
-    results: Mapping[int, Tensor],
-) -> None:
-    for node, (role, position) in sweep.inputs.items():
-        arguments.given((role, position), given[role][position], layout.shape, node)
-    for position in sweep.outputs if results else ():
-        arguments.own(("results", position), results[position], 2)
-
-
-def _add_constants(arguments: Arguments, sweep: Sweep, layout: Layout, constants: list[Tensor]) -> dict[int, Tensor]:
-    """Gives the tensors that the rows' sums will be added to."""
-    if not sweep.constants and not sweep.row_sums:
-        return {}
-    sums = [RowSpec(node.shape, node.dtype, memory.CPU).zeros(layout.rows) for node in sweep.row_sums]
-    pairs = [*zip(sweep.constants, constants), *zip(sweep.row_sums, sums)]
-    for position, (node, tensor) in enumerate(pairs):
-        arguments.whole((Region.ROW, position), tensor, layout.rows * node.size, node.dtype)
-    return dict(enumerate(sums))
+    def _add_constants(
+        self, arguments: Arguments, sweep: Sweep, layout: Layout, constants: list[Tensor]
+    ) -> dict[int, Tensor]:
+        """Gives the tensors that the rows' sums will be added to."""
+        if not sweep.constants and not sweep.row_sums:
+            return {}
+        extents = self._extents
+        sums = [RowSpec(extents.shape(node.shape), node.dtype, memory.CPU).zeros(layout.rows) for node in sweep.row_sums]
+        pairs = [*zip(sweep.constants, constants), *zip(sweep.row_sums, sums)]
+        for position, (node, tensor) in enumerate(pairs):
+            arguments.whole((Region.ROW, position), tensor, layout.rows * extents(node.size), node.dtype)
+        return dict(enumerate(sums))
 
 
 def _add_totals(arguments: Arguments, partials: Mapping[Any, Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -180,9 +204,8 @@ def _add_totals(arguments: Arguments, partials: Mapping[Any, Tensor]) -> list[tu
     return pairs
 
 
-def _require_kernels(sweep: Sweep, lanes: int) -> None:
+def _spare_bytes(sweep: Sweep, lanes: int) -> int:
+    """What a row leaves of its limit. Raises `NotFusable` if an op has no kernel."""
     SUPPORT.require(sweep)
     schedule = Schedule(sweep.hoisting_only_products(), lanes)
-    most = MAX_ROW_BYTES * min(schedule.row_weight, MAX_ROW_WEIGHT)
-    if sum(schedule.pitches.values()) > most:
-        raise NotFusable(f"a step holds more than {most >> 20} MB for each row")
+    return MAX_ROW_BYTES * min(schedule.row_weight, MAX_ROW_WEIGHT) - sum(schedule.pitches.values())

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from anyrnn._compiler.ir import Kind, Node, Shape
 from anyrnn._compiler.ops import FUNCTIONS, READ_DENSELY, REDUCTIONS
 from anyrnn._compiler.partition import Sweep
+from anyrnn._compiler.sizes import Extents, Size, Undecided, count_extents, is_multiple, typical
 from anyrnn._compiler.views import Strides, dense_strides
 
 CACHE_LINE = 64
@@ -95,8 +96,13 @@ class Schedule:
         self.slack = dict.fromkeys(Region, 0)
         self.buffers: dict[Node, Buffer] = {}
         # A row counts as so many ordinary ones, as when it is a whole batch.
-        counts = [node.params[0] for node in sweep.before + sweep.loop + sweep.after if node.op in ("matmul", "outer")]
-        self.row_weight = min(counts, default=max(sum(node.nbytes for node, _ in sweep.carry.values()) >> 13, 1))
+        nodes = sweep.before + sweep.loop + sweep.after
+        counts = [typical(node.params[0]) for node in nodes if node.op in ("matmul", "outer")]
+        carry_bytes = typical(sum(node.nbytes for node, _ in sweep.carry.values()))
+        self.row_weight = min(counts, default=max(carry_bytes >> 13, 1))
+        self.extents = count_extents([sweep.row_values(), sweep.constants, sweep.tape, sweep.once, sweep.row_sums])
+        if count_extents([node.params[1:] if node.op == "matmul" else node.shape for node in nodes if _is_packed(node)]):
+            raise Undecided
         # Forward and backward lay out the tape alike, because it comes first and depends on nothing else.
         self.tape = {node: self._allocate(node, Region.TAPE) for node in sweep.tape}
         self._given = {*sweep.inputs, *sweep.constants, *(sweep.tape if sweep.backward else ())}
@@ -119,7 +125,7 @@ class Schedule:
         self.panels = self._lay_out_panels()
         self.accumulators = self._lay_out_accumulators()
         # A product of several vectors for each token adds to its sum once for each.
-        vectors = max((node.params[0] for node in self.accumulators if node.op == "outer"), default=1)
+        vectors = max((typical(node.params[0]) for node in self.accumulators if node.op == "outer"), default=1)
         self.spill_tokens = max(SPILL_TOKENS // (1 if vectors >= MANY_VECTORS else vectors), 1)
 
     def base(self, node: Node) -> Node:
@@ -144,18 +150,20 @@ class Schedule:
             self.buffers[node] = self._allocate(node, Region.STEP if brief else Region.BLOCK)
         return self.buffers[node]
 
-    def region_bytes(self, region: Region, capacity: int) -> int:
+    def region_bytes(self, region: Region, capacity: int, extents: Extents) -> int:
         """Every buffer is aligned if `capacity` is a multiple of CACHE_LINE, or the rows are heavy."""
-        return capacity * self.pitches[region] + self.slack[region]
+        return capacity * extents(self.pitches[region]) + self.slack[region]
 
     def _allocate(self, node: Node, region: Region) -> Buffer:
         vector = 4 * self.lanes
         pitch = node.nbytes
         if node.op == "matmul":
             pitch += -node.params[2] * 4 % vector
-        if pitch >= vector or (self.row_weight > 1 and region is not Region.TAPE):
+        if isinstance(pitch, Size):
+            pitch *= 1 if is_multiple(pitch, 4) else 4  # keeps later floats aligned
+        elif pitch >= vector or (self.row_weight > 1 and region is not Region.TAPE):
             pitch = round_up(pitch, vector)
-        if pitch % 1024 == 0:  # such a column would fall into a few cache sets
+        if is_multiple(pitch, 128 if isinstance(pitch, Size) else 1024):  # such a column would fall into a few cache sets
             pitch += CACHE_LINE
         buffer = Buffer(region, self.pitches[region], pitch, self.slack[region])
         self.pitches[region] += pitch
@@ -264,6 +272,11 @@ class Schedule:
         return accumulators
 
 
+def _is_packed(node: Node) -> bool:
+    """It has panels or an accumulator, whose sizes are fixed."""
+    return node.op == "matmul" or node.kind is Kind.SUMMED
+
+
 def _in_registers(node: Node, item: Pass | Node) -> bool:
     return isinstance(item, Pass) and node.op not in REDUCTIONS and node in item.nodes
 
@@ -278,6 +291,6 @@ def _places_in(joined: Node) -> Iterator[tuple[Node, Strides]]:
     total, offset = joined.size // joined.params, 0
     for part in joined.args:
         width = part.size // joined.params
-        strides = tuple(stride // width * total if stride >= width else stride for stride in dense_strides(part.shape))
-        yield part, Strides(part.shape, strides, offset)
+        strides = [step // width * total if typical(step - width) >= 0 else step for step in dense_strides(part.shape)]
+        yield part, Strides(part.shape, tuple(strides), offset)
         offset += width

@@ -11,6 +11,7 @@ from anyrnn._codegen.cpu.passes import add_into, emit_pass
 from anyrnn._codegen.cpu.schedule import MANY_VECTORS, Pass
 from anyrnn._compiler.ir import Kind, Node
 from anyrnn._compiler.ops import RUNNING
+from anyrnn._compiler.sizes import typical
 from anyrnn._compiler.views import dense_strides
 
 # Of a product that is taken from its last columns to its first.
@@ -87,7 +88,7 @@ def _emit_outer(frame: Frame, node: Node, first: Value | int, count: Value) -> N
     panels, columns = frame.schedule.split_columns(total.width, total.height)
     # The depth of each product is either the tokens or the vectors of one.
     vectors, sizes = code.value(node.params[0]), (4 * total.height, 4 * total.width)
-    by_token = node.params[0] >= MANY_VECTORS
+    by_token = typical(node.params[0]) >= MANY_VECTORS
     (products, *steps), (depth, *strides) = [(vectors, *sizes), (count, left_pitch, right_pitch)][
         :: -1 if by_token else 1
     ]

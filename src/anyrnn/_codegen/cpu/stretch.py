@@ -18,16 +18,17 @@ from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.ops import READ_DENSELY
 from anyrnn._compiler.partition import Sweep
+from anyrnn._compiler.sizes import Extents
 
 # Fewer ops than this do not repay a launch, and fewer elements do not repay another thread.
 MIN_OPS = 3
 WORK_PER_WORKER = 1 << 15
 
-Part = Callable[[Values, int], object]
+Part = Callable[[Values, int, Extents], object]
 
 
 def with_stretches(nodes: Sequence[Node], needed: Collection[Node]) -> Part:
-    """Does what an `Evaluator` would."""
+    """Does what an `Evaluator` would, for fixed sizes."""
     computed = [node for node in nodes if node.op not in ("view", "const")]
     fusable = {node for node in computed if node.op not in (*READ_DENSELY, "checked") and SUPPORT.has_kernel(node)}
     # Even turns are a kernel's, and odd ones torch's.
@@ -53,9 +54,9 @@ def with_stretches(nodes: Sequence[Node], needed: Collection[Node]) -> Part:
     if last := [node for node in needed if node in own and node not in turns]:
         parts.append(Evaluator(completing(last, ())[1], memory.CPU, last))
 
-    def step(values: Values, rows: int) -> None:
+    def step(values: Values, rows: int, extents: Extents) -> None:
         for part in parts:
-            part(values, rows)
+            part(values, rows, extents)
 
     return step
 
@@ -77,7 +78,7 @@ class _Stretch:
         self._reads = by_row[: len(rows)] + [(key, at) for key, at in job.places.items() if isinstance(key, Node)]
         self._gives = by_row[len(rows) :]
 
-    def __call__(self, values: Values, rows: int) -> None:
+    def __call__(self, values: Values, rows: int, _: Extents) -> None:
         """This runs at every step, so it does without `Arguments`."""
         job, alive = self._job[:], list[torch.Tensor]()
         for node, place in self._reads:
