@@ -13,7 +13,7 @@ OTHER_VENVS ?= $(VENV)-torch-
 # Bytecode is written at a module's first import, which spares pip the thousands that are never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-huge test-arm test-cuda test-torch test-install lint bench
+.PHONY: demo test test-long test-huge test-arm test-cuda test-torch test-install lint bench bench-packages
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
@@ -69,6 +69,8 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/speed.py --odd --skip "compiled cell"
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/families.py
+	$(BIN)/python benchmarks/families.py --float64
+	$(BIN)/python benchmarks/decoding.py
 	$(BIN)/python benchmarks/zoo.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/costs.py
@@ -78,6 +80,11 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/tools.py
 	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png
 	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))
+
+bench-packages: $(VENV)/.installed
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[packages]"
+	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/package_cells.txt
+	$(BIN)/python benchmarks/packages.py
 
 $(VENV)/emulated_cuda.so: tests/emulated_cuda.cpp $(VENV)/.installed-dev
 	torch=$$($(BIN)/python -c "import torch; print(torch.__path__[0])"); \

@@ -1,4 +1,4 @@
-"""scan beside the user's own loop, for a cell of each family: float32, forward and backward."""
+"""scan beside the user's own loop, for a cell of each family: forward and backward. It fails below the floor."""
 
 import argparse
 import contextlib
@@ -14,7 +14,8 @@ from torch.nn.utils import parametrize
 
 import anyrnn
 
-CONVOLUTIONAL = ("conv-encoder", "conv-lstm")  # these run at a quarter of T and of B
+LARGE = ("conv-encoder", "conv-lstm", "graph")  # these run at a quarter of T and of B
+FLOOR = 0.9
 
 
 def loop(cell, x, context):
@@ -66,18 +67,18 @@ def seeded(run):
     return run()
 
 
-def measure(name, steps, rows, hidden, seconds):
+def measure(name, steps, rows, hidden, seconds, dtype):
     torch.manual_seed(0)
     family = FAMILIES[name](steps, rows, hidden)
     with torch.no_grad():
         upstream = torch.randn_like(loop(family.cell, family.x, family.context))
-    contenders = {"anyrnn": contender(scan, family, upstream), "loop": contender(loop, family, upstream)}
+    contenders = {"anyrnn": contender(scan, family, upstream, dtype), "loop": contender(loop, family, upstream, dtype)}
     exact = seeded(contender(loop, family, upstream, torch.float64))
     rounding = max(worst_error(seeded(contender(loop, family, upstream, nudge=nudge)), exact) for nudge in (-1, 0, 1))
     require_same(name, seeded(contenders["anyrnn"]), exact, rounding)
     with setting(family):
         backend = anyrnn.explain(family.cell, family.x, context=family.context).backend
-    return take_turns(contenders, seconds), backend
+    return take_turns(contenders, seconds), backend if dtype == torch.float32 else ""
 
 
 def main(argv=None):
@@ -85,19 +86,26 @@ def main(argv=None):
     parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES), metavar="NAME")
     parser.add_argument("--shape", type=read_shape, default="M", help="S, M, L, XL, or T,B,H")
     parser.add_argument("--seconds", type=float, default=3, help="for each family")
+    parser.add_argument("--float64", action="store_true", help="which has no kernels")
     args = parser.parse_args(argv)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, T, B, H = {args.shape}")
     print("Ratios are the loop's time over anyrnn's: the median, with quartiles.")
+    slow = []
     for name in args.only:
         steps, rows, hidden = args.shape
-        if name in CONVOLUTIONAL:
+        if name in LARGE:
             steps, rows = max(steps // 4, 1), max(rows // 4, 1)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "anyrnn")  # the table names the backend
-            times, backend = measure(name, steps, rows, hidden, args.seconds)
+            times, backend = measure(
+                name, steps, rows, hidden, args.seconds, torch.float64 if args.float64 else torch.float32
+            )
         ours, theirs = (1e3 * statistics.median(times[who]) for who in ("anyrnn", "loop"))
         speedup = ratio(times["loop"], times["anyrnn"])
         print(f"  {name:<20}{ours:8.2f} ms   loop {theirs:8.2f} ms   {speedup!s:<24}{backend}", flush=True)
+        slow += [name] * (speedup.median < FLOOR)
+    if slow and args.seconds:
+        raise SystemExit(f"Below {FLOOR}x the loop: {', '.join(slow)}")
 
 
 if __name__ == "__main__":

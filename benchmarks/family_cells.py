@@ -268,6 +268,30 @@ class ConvLSTM(Cell):
         return torch.sigmoid(o) * torch.tanh(c), c
 
 
+class GraphGRU(Cell):
+    """Diffusion over a fixed graph in place of each product, after Li et al. 2018."""
+
+    def __init__(self, hidden, nodes):
+        super().__init__()
+        self.shape, self.mix = (nodes, hidden), nn.ModuleList(nn.Linear(3 * hidden, hidden) for _ in range(3))
+        self.register_buffer("edges", torch.randint(nodes, (2, 8 * nodes)))
+        self.register_buffer("strengths", torch.rand(8 * nodes, 1) / 8)
+
+    def initial_state(self, n):
+        return self.zeros(n, *self.shape)
+
+    def diffused(self, z):
+        hops = [z]
+        for _ in range(2):
+            hops.append(torch.zeros_like(z).index_add(1, self.edges[1], hops[-1][:, self.edges[0]] * self.strengths))
+        return torch.cat(hops, 2)
+
+    def forward(self, x, h):
+        near = self.diffused(x + h)
+        reset, keep = self.mix[0](near).sigmoid(), self.mix[1](near).sigmoid()
+        return torch.lerp(self.mix[2](self.diffused(x + reset * h)).tanh(), h, keep)
+
+
 @dataclass
 class Family:
     cell: Cell
@@ -305,6 +329,10 @@ def _conv_lstm(steps, rows, hidden, side=16):
     return Family(ConvLSTM(max(hidden // 4, 1), side), torch.randn(steps, rows, 3, side, side))
 
 
+def _graph(steps, rows, hidden, nodes=200):
+    return Family(GraphGRU(max(hidden // 2, 1), nodes), torch.randn(steps, rows, nodes, max(hidden // 2, 1)))
+
+
 FAMILIES = {
     "dot-attention": _attending(DotAttention, "memory"),
     "additive-attention": _attending(AdditiveAttention, "keys", "memory"),
@@ -319,4 +347,5 @@ FAMILIES = {
     "spiking": _plain(LeakyIntegrateAndFire),
     "conv-encoder": _conv_encoder,
     "conv-lstm": _conv_lstm,
+    "graph": _graph,
 }

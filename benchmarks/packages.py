@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from families import seeded
 from measure import ratio, take_turns, worst_error
 from torch import nn
 
@@ -212,7 +213,6 @@ def contender(run, case, upstream, nudge=0):
     x = (case.x.view(torch.int32) + nudge).view(torch.float32).requires_grad_(upstream is not None)
 
     def call():
-        torch.manual_seed(1)
         with torch.set_grad_enabled(upstream is not None):
             y = run(case, x)
         grads = () if upstream is None else torch.autograd.grad(y, [x, *case.weights], upstream, allow_unused=True)
@@ -236,9 +236,9 @@ def main(argv=None):
             contenders = {"anyrnn": contender(scan, case, upstream), "loop": contender(loop, case, upstream)}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "anyrnn")  # the table names the backend
-                expected = contenders["loop"]()
-                rounding = worst_error(contender(loop, case, upstream, 1)(), expected)
-                if (error := worst_error(contenders["anyrnn"](), expected)) > max(1e-5, 10 * rounding):
+                expected = seeded(contenders["loop"])
+                rounding = worst_error(seeded(contender(loop, case, upstream, 1)), expected)
+                if (error := worst_error(seeded(contenders["anyrnn"]), expected)) > max(1e-5, 10 * rounding):
                     raise SystemExit(f"{name} differs from its loop by {error:.1e} relative")
                 times = take_turns(contenders, args.seconds, 5)
             line += f"{1e3 * statistics.median(times['anyrnn']):8.2f} ms  {ratio(times['loop'], times['anyrnn'])!s:<24}"

@@ -1,4 +1,4 @@
-"""A decoder that attends to two sources, trained on padded batches and then run step by step.
+"""A decoder that attends to two sources, trained on padded batches and then run as a beam search.
 
 The task is made up. One source is a glossary, a list of (symbol, meaning) pairs that differs for every example.
 The other is a message of symbols. The target is the meaning of each symbol of the message, and then an end mark.
@@ -14,9 +14,8 @@ import anyrnn
 
 SYMBOLS, MEANINGS = "abcdefgh", "0123456789"
 MARK = len(MEANINGS)  # begins and ends a target
-# A kernel is compiled for each width of the context, so sources are padded to these and not to each batch's longest.
-GLOSSARY, MESSAGE = len(SYMBOLS), 10
-HIDDEN, BATCH = 48, 64
+GLOSSARY, MESSAGE = len(SYMBOLS), 10  # the longest
+HIDDEN, BATCH, BEAMS = 48, 64, 3
 
 
 def make_examples(n):
@@ -41,10 +40,10 @@ class Encoder(nn.Module):
         self.cell, self.key = nn.GRUCell(HIDDEN, HIDDEN), nn.Linear(HIDDEN, HIDDEN, bias=False)
 
     def forward(self, tokens, lengths):
-        x = self.embedding(tokens).sum(2)
+        x = self.embedding(tokens[:, : lengths.max()]).sum(2)  # each batch has its own length
         # Read from its own end, each position knows whether it is the last.
         y, _ = anyrnn.scan(self.cell, x, lengths=lengths, reverse=True, batch_first=True)
-        return {"keys": self.key(x + self.places), "values": x + y, "mask": within(lengths, tokens.shape[1])}
+        return {"keys": self.key(x + self.places[: x.shape[1]]), "values": x + y, "mask": within(lengths, x.shape[1])}
 
 
 def attend(query, source):
@@ -102,15 +101,48 @@ def train(model, updates):
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
 
+class Search(nn.Module):
+    """A step of beam search. The beams lie inside the row, and its output is each one's token, parent and end."""
+
+    def __init__(self, decoder):
+        super().__init__()
+        self.decoder = decoder
+
+    def initial_state(self, n):
+        one_alive = torch.where(torch.arange(BEAMS) == 0, 0.0, -torch.inf).expand(n, -1)
+        return torch.zeros(n, BEAMS, HIDDEN), torch.zeros(n, BEAMS, HIDDEN), one_alive
+
+    def forward(self, x, state, context):
+        (token, _, ended), (*own, score) = x, state
+        sources = {
+            name: {key: part.repeat_interleave(BEAMS, 0) for key, part in source.items()}
+            for name, source in context.items()
+        }
+        logits, own = self.decoder(token.flatten(), [part.flatten(0, 1) for part in own], sources)
+        stays = torch.where(torch.arange(MARK + 1) == MARK, 0.0, -torch.inf)
+        gains = torch.where(ended[:, :, None], stays, logits.log_softmax(1).unflatten(0, (-1, BEAMS)))
+        score, best = (score[:, :, None] + gains).flatten(1).topk(BEAMS)
+        token, parent = best % (MARK + 1), best // (MARK + 1)
+        own = [part.unflatten(0, (-1, BEAMS)).gather(1, parent[:, :, None].expand(-1, -1, HIDDEN)) for part in own]
+        return (token, parent, token == MARK), (*own, score)
+
+
 @torch.no_grad()
 def decode(model, glossary, message):
-    """The logits of each step, which is fed the best token of the step before."""
-    context, decoder = model.encode(glossary, message), anyrnn.Stateful(anyrnn.freeze(model.decoder))
-    token, logits = torch.full_like(message[1], MARK), []
-    for _ in range(MESSAGE + 1):
-        logits.append(decoder.step(token, context=context))
-        token = logits[-1].argmax(1)
-    return torch.stack(logits, 1)
+    """The likeliest tokens, and their log-probability."""
+    first = torch.full((len(message[1]), BEAMS), MARK)
+    (tokens, parents, _), (*_, score), _ = anyrnn.generate(
+        Search(model.decoder),
+        (first, first, first != MARK),
+        steps=MESSAGE + 1,
+        until=lambda x: x[2].all(1),
+        context=model.encode(glossary, message),
+    )
+    beam, path = torch.zeros_like(first[:, :1]), []
+    for token, parent in zip(tokens.flip(0), parents.flip(0)):
+        path.append(token.gather(1, beam))
+        beam = parent.gather(1, beam)
+    return torch.cat(path[::-1], 1), score[:, 0]
 
 
 def spell(tokens, length, letters=SYMBOLS + MEANINGS):
@@ -125,8 +157,7 @@ def main(argv=None):
     model = Translator()
     train(model, args.updates)
     glossary, message, target, lengths = make_examples(1000)
-    logits, real = decode(model, glossary, message), within(lengths, MESSAGE + 1)
-    decoded = logits.argmax(2)
+    (decoded, score), real = decode(model, glossary, message), within(lengths, MESSAGE + 1)
     for row in range(3):
         sources = (spell(tokens[row], counts[row]) for tokens, counts in (glossary, message))
         end = [*decoded[row].tolist(), MARK].index(MARK)
@@ -134,15 +165,17 @@ def main(argv=None):
     wrong = [tuple(part.roll(1, 0) for part in source) for source in (glossary, message)]
     trials = {
         "both sources": decoded,
-        "another example's glossary": decode(model, wrong[0], message).argmax(2),
-        "another example's message": decode(model, glossary, wrong[1]).argmax(2),
+        "another example's glossary": decode(model, wrong[0], message)[0],
+        "another example's message": decode(model, glossary, wrong[1])[0],
     }
-    print("New messages decoded without a mistake, step by step:")
+    print("New messages decoded without a mistake:")
     for name, tokens in trials.items():
         print(f"  with {name:<29}{((tokens == target) | ~real).all(1).float().mean():.1%}")
+    counts = ((decoded == MARK).cumsum(1) == 0).sum(1).add(1).clamp(max=MESSAGE + 1)
     with torch.no_grad():
-        difference = (model(glossary, message, decoded, lengths) - logits)[real].abs().max()
-    print(f"Step by step, logits differ from one scan by {difference:.1e}")
+        terms = model(glossary, message, decoded, counts).log_softmax(2).gather(2, decoded[:, :, None])[:, :, 0]
+    difference = ((terms * within(counts, MESSAGE + 1)).sum(1) - score).abs().max()
+    print(f"The search's scores differ from those of one scan by {difference:.1e}")
 
 
 if __name__ == "__main__":

@@ -27,12 +27,37 @@ OPS = [
     lambda a, b, c, w: a * c[:, 0] + c.mean(1).sin() @ w,
     lambda a, b, c, w: w[1].expand_as(a).tanh() @ w,
 ]
-# These have no kernel, so a cell that has one in its loop is staged.
-TORCH_OPS = [
+
+
+def positive(a, b):
+    """A positive definite matrix of 3 by 3."""
+    u, v = a[:, :3, None].tanh(), b[:, -3:, None].tanh()
+    return u @ u.mT + v @ v.mT + torch.eye(3).to(a)
+
+
+def image(a, b):
+    return torch.stack([a, b, a * b], 1)[:, None]
+
+
+# These have kernels on the CPU alone.
+CPU_OPS = [
     lambda a, b, c, w: F.conv1d(a[:, None], w[None, :1, :3], padding=1)[:, 0] + b,
-    lambda a, b, c, w: a.logcumsumexp(1),
-    lambda a, b, c, w: a * F.avg_pool1d(c, 3, 1, 1)[:, -1],
+    lambda a, b, c, w: F.conv1d(torch.stack([a, b], 1), w[:2, None, :3], None, 1, 2, 2, groups=2).prod(1),
+    lambda a, b, c, w: F.conv2d(image(a, b), w[None, None, :3, :3], stride=(2, 1), padding=1).sum((1, 2)),
+    lambda a, b, c, w: F.max_pool2d(image(a, b), 3, 1, (0, 1))[:, 0, 0],
+    lambda a, b, c, w: F.avg_pool1d(c * a[:, None], 3, 1, 1)[:, -1],
+    lambda a, b, c, w: a.sigmoid().cumprod(1) + b.sort(1).values,
+    lambda a, b, c, w: a * b.topk(2).values.sum(1, True),
+    lambda a, b, c, w: torch.linalg.inv(positive(a, b))[:, 0] @ w[:3],
+    lambda a, b, c, w: torch.linalg.solve(positive(a, b), c[:, 0, :3]) @ w[:3],
+    lambda a, b, c, w: torch.linalg.solve_triangular(
+        torch.linalg.cholesky(positive(a, b)), w[:3].expand(len(a), 3, -1), upper=False
+    )[:, -1],
+    lambda a, b, c, w: a * positive(a, b).logdet()[:, None] + b / positive(b, a).det()[:, None],
+    lambda a, b, c, w: (torch.complex(a, b) * torch.complex(w[0], w[1]).exp()).real,
 ]
+# This has no kernel, so a cell that has it in its loop is staged.
+TORCH_OPS = [lambda a, b, c, w: a.logcumsumexp(1)]
 
 
 class RandomCell(nn.Module):
@@ -45,7 +70,7 @@ class RandomCell(nn.Module):
         self.first = nn.Parameter(torch.randn(width))
         self.leaves, self.program = choose.randint(1, 3), []
         for known in range(1 + self.leaves, 1 + self.leaves + choose.randint(3, 8)):
-            op = choose.choice(TORCH_OPS if choose.random() < 0.1 else OPS)
+            op = choose.choice(choose.choices([OPS, CPU_OPS, TORCH_OPS], [82, 15, 3])[0])
             self.program.append((op, choose.randrange(max(known - 3, 0), known), choose.randrange(known), known % 3))
         self.results = [-choose.randint(1, 4) for _ in range(self.leaves + choose.randint(1, 2))]
 

@@ -176,7 +176,7 @@ def asserting(self, x, h):
 
 
 def validated(self, x, h):
-    return torch.tanh(distributions.Normal(h @ self.w, x.exp()).log_prob(x) / 9)
+    return torch.tanh(distributions.Normal(h @ self.w, x.exp(), validate_args=True).log_prob(x) / 9)
 
 
 def first_apart(self, x, state):
@@ -216,8 +216,9 @@ def test_a_first_step_that_goes_another_way(captures):
 def test_a_branch_that_changes_gives_the_loops_numbers_and_noise():
     cell = Step(lambda s, x, h: now_and_then(s, x, h) + torch.randn_like(h), w=(H, H))
     with pytest.warns(UserWarning, match="does not go the same way"):
-        for _ in range(3):
-            assert_as_the_reference(cell, rand(T, B, H), rand(B, H), backend="auto")
+        assert_as_the_reference(cell, rand(T, B, H), rand(B, H), backend="auto")
+    for _ in range(2):
+        assert_as_the_reference(cell, rand(T, B, H), rand(B, H), backend="auto")
 
 
 def passing(self, x, h):

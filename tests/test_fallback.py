@@ -47,11 +47,6 @@ class Decayed(Clipped):
         return grad + 0.5
 
 
-def remembers(m, z):
-    m.last = z.detach()
-    return z
-
-
 def counts(m, z):
     m.count += 1
     return z + m.count
@@ -99,8 +94,6 @@ REASONS = {
     "size from data": (lambda m, z: z * len(z.unique()), "unique.* at .*test_fallback.py:.* size depends on the data"),
     "caught": (swallows_errors, "nonzero at .* size depends on the data"),
     "item": (lambda m, z: z / z[:, 0].sum().item(), r"\.item\(\)"),
-    "weight item": (lambda m, z: z * m.count.item(), r"\.item\(\)"),
-    "branch on data": (lambda m, z: z if (z > 0).sum() > 10 else -z, "mixes the rows|depend on the data"),
     "numpy": (with_numpy, "numpy"),
     "batch mean": (lambda m, z: z - z.mean(0), "mean at .* mixes the rows"),
     "batch sum": (lambda m, z: z + z.sum(0), "add at .* mixes the rows"),
@@ -126,7 +119,6 @@ REASONS = {
     "rows convolved": (lambda m, z: F.conv1d(z.t()[None], z.new_ones(5, 5, 3), padding=1)[0].t(), "mixes the rows"),
     "rows pooled": (lambda m, z: F.avg_pool1d(z.t(), 3, 1, 1).t(), "avg_pool.* mixes the rows"),
     "median of all": (lambda m, z: z - z.median(), "median at .* mixes the rows"),
-    "validated": (lambda m, z: torch.distributions.Normal(z, 1, validate_args=True).rsample(), "validate_args=False"),
     "rare noise": (lambda m, z: z + torch.poisson(z.detach().abs()), "poisson at .* draws random numbers"),
     "seeded noise": (
         lambda m, z: z * torch.rand(z.shape, generator=torch.default_generator),
@@ -135,7 +127,6 @@ REASONS = {
     "python random": (lambda m, z: z * 2 if random.random() < 1e-9 else z, "random numbers in Python"),
     "numpy random": (lambda m, z: z * np.random.rand(), "random numbers in Python"),
     "own generator": (lambda m, z: z * m.generator.random(), "random numbers in Python"),
-    "attribute write": (remembers, "writes to last"),
     "buffer write": (counts, "writes to count"),
     "global list": (logs, "writes to LOG"),
     "global write": (counts_globally, "writes to CALLS"),
@@ -175,7 +166,30 @@ def outcome(run, cell):
     return [y, torch.tensor([CALLS, len(LOG)]), *cell.buffers(), *(weight.grad for weight in cell.parameters())]
 
 
-@pytest.mark.parametrize("name", REASONS)
+# These fuse when every row takes every step.
+AS_ONE_ROW = [
+    name
+    for name in REASONS
+    if name.startswith(("batch ", "rows ", "weight gradient")) or name.endswith((" rows", " apart", " mixes"))
+]
+AS_ONE_ROW = [name for name in [*AS_ONE_ROW, "first row", "row numbers"] if name != "rows convolved"]
+
+
+@pytest.mark.parametrize("name", AS_ONE_ROW)
+def test_a_whole_batch_fuses_as_one_row_and_a_ragged_one_says_why_not(name):
+    extra, reason = REASONS[name]
+    cell = Doing(extra)
+    twin, wide = copy.deepcopy(cell), copy.deepcopy(cell).double()
+    found = outcome(lambda cell, x: anyrnn.scan(cell, x, backend="fused")[0], cell)
+    exact = outcome(lambda cell, x: plain_loop(cell, x.double()), wide)
+    for ours, loops, expected in zip(found, outcome(plain_loop, twin), exact, strict=True):
+        rounding = 0 if ours is None else (loops - expected).abs().max()  # which a norm over four rows magnifies
+        assert_close(ours, expected, floor=max(0.1, 4e5 * float(rounding)))
+    with pytest.raises(anyrnn.NotFusable, match=reason):
+        anyrnn.scan(twin, X, lengths=[5, 2, 5, 5], backend="fused")
+
+
+@pytest.mark.parametrize("name", [name for name in REASONS if name not in AS_ONE_ROW])
 def test_it_runs_as_the_plain_loop_would(name):
     extra, reason = REASONS[name]
     cell = Doing(extra)
@@ -198,7 +212,7 @@ def test_the_warning_names_the_line():
 
     line = inspect.getsourcelines(Centring.forward)[1] + 2
     with pytest.warns(UserWarning, match=f"mean at {__file__}:{line} "):
-        anyrnn.scan(Centring(), X)
+        anyrnn.scan(Centring(), X, lengths=[5, 2, 5, 5])
 
 
 def test_rows_are_mixed_only_while_they_are_active():

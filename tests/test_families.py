@@ -23,7 +23,8 @@ def test_family(name, backend):
 
 
 @pytest.mark.parametrize("heavy", [1, 1 << 30], ids=["step by step", "in blocks"])
-def test_a_convolution_in_the_loop_is_staged(heavy, monkeypatch):
+def test_a_large_convolution_in_the_loop_is_staged(heavy, monkeypatch, captures):
+    monkeypatch.setattr("anyrnn._trace.respelled.MAX_WINDOW_ELEMENTS", 0)
     monkeypatch.setattr("anyrnn._codegen.staged.HEAVY_ELEMENTS", heavy)
     family = FAMILIES["conv-lstm"](5, 3, 12)
     report = anyrnn.explain(family.cell, family.x)

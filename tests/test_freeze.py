@@ -133,7 +133,7 @@ def test_a_global_tensor_is_still_read_at_every_call():
 
 
 @pytest.mark.filterwarnings("ignore:anyrnn runs")
-@pytest.mark.parametrize("cell", [Elman(shape=lambda h: h.sort().values), Elman().double()])
+@pytest.mark.parametrize("cell", [Elman(shape=lambda h: h.logcumsumexp(1)), Elman().double()])
 def test_a_cell_without_kernels(cell):
     pair = warmed(cell, torch.randn(2, 3, dtype=cell.from_x.weight.dtype))
     assert not pair[0]._calls.step_servers

@@ -44,7 +44,7 @@ SOURCE = """
         note(f"{{precision}} {{width}}", precision, LayerNormLSTM(width, width), torch.randn(2, 3, width))
     state = torch.zeros(2, 12), torch.zeros(2, 1, dtype=torch.long)
     note("everything", "float32", Everything(), torch.randn(2, 2, 12), state=state)
-    for name in set(FAMILIES) - {{"conv-lstm"}} if "CELLS" in os.environ else ():
+    for name in set(FAMILIES) - {{"conv-lstm", "graph"}} if "CELLS" in os.environ else ():
         family = FAMILIES[name](24, 3, 64)
         note(name, "tf32", family.cell, family.x, context=family.context)
     print(json.dumps(report))

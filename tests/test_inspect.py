@@ -33,7 +33,8 @@ def test_explain_without_grad_keeps_nothing():
 
 def test_explain_gives_the_reason_and_does_not_run_the_cell():
     cell = Elman(7, 5, nn.BatchNorm1d(5))
-    report = anyrnn.explain(cell, X)
+    assert anyrnn.explain(cell, X).backend == "fused"
+    report = anyrnn.explain(cell, X, lengths=[1] + [len(X)] * (X.shape[1] - 1))
     assert report.backend == "reference"
     assert report.reason in str(report)
     assert cell.shape.num_batches_tracked == 0

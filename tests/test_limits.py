@@ -44,7 +44,7 @@ class Wide(nn.Module):
 
 
 def test_a_step_too_wide_for_kernels_is_staged():
-    cell = Wide(runner.MAX_ROW_BYTES // 4)
+    cell = Wide(runner.MAX_ROW_BYTES * runner.MAX_ROW_WEIGHT // 8)
     with pytest.raises(anyrnn.NotFusable, match="more than 1 MB for each row"):
         anyrnn.scan(cell, X, backend="fused")
     compare(cell, X, backend="auto")

@@ -115,7 +115,7 @@ def test_the_numbers_do_not_depend_on_the_strides_of_x():
 def test_auto_leaves_a_small_cell_with_new_weights_at_each_step_to_the_loop():
     family = FAMILIES["dropconnect"](STEPS, ROWS, 19)
     with pytest.warns(UserWarning, match=r"shared by all rows .*parametrize\.cached"):
-        anyrnn.scan(family.cell, family.x)
+        anyrnn.scan(family.cell, family.x, lengths=[1] + [STEPS] * (ROWS - 1))
 
 
 def test_check_passes_and_eval_draws_nothing():

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from oracle import assert_close, compare, gradients, random_flags, scan, tensors
-from random_cells import OPS, RandomCell
+from random_cells import CPU_OPS, OPS, RandomCell
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CELLS", "24"))))
@@ -18,7 +18,11 @@ def test_every_backend_agrees_with_the_float64_loop(seed, kernels):
     cell, x, context = RandomCell(choose, width), torch.randn(steps, rows, width), torch.randn(rows, length, width)
     options = {name: value for name, value in random_flags(steps, rows).items() if choose.random() < 0.5}
     options |= {name: choose.random() < 0.3 for name in ("reverse", "batch_first")}
-    backends = [kernels if all(op in OPS for op, *_ in cell.program) else "auto", "staged", "reference"]
+    backends = [
+        kernels if all(op in OPS + CPU_OPS * (kernels == "fused") for op, *_ in cell.program) else "auto",
+        "staged",
+        "reference",
+    ]
     for backend in backends:
         compare(cell, x, context=context, backend=backend, floor=0.1, tolerance=3e-5, **options)
 

@@ -17,6 +17,7 @@ __all__ = [
     "export_onnx",
     "fold",
     "freeze",
+    "generate",
     "nn",
     "scan",
     "to_dense",
@@ -27,6 +28,7 @@ if _typing.TYPE_CHECKING:
     from anyrnn._core.errors import NotFusable
     from anyrnn._fold.dense import to_dense
     from anyrnn._fold.fold import fold
+    from anyrnn._generate import generate
     from anyrnn._nn.layers import convert
     from anyrnn._run.frozen import freeze
     from anyrnn._scan import scan
@@ -43,6 +45,7 @@ else:
         "explain": "_tools.explain",
         "export_onnx": "_tools.onnx.export",
         "scan": "_scan",
+        "generate": "_generate",
         "Stateful": "_state.stateful",
         "freeze": "_run.frozen",
         "fold": "_fold.fold",

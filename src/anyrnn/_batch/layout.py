@@ -40,6 +40,9 @@ class Grid:
     reverse: bool = False
     batch_first: bool = False
     flags_lead: bool = False  # even in reverse, `starts` and `detach` act before their step
+    # A row ends with the step that sets the last leaf of its state. The leaf before that counts its steps. Noise is
+    # drawn for all rows for as long as any goes on.
+    halts: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -147,7 +150,7 @@ class Grid:
             tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
         else:
             tensor = torch.empty(size=shape, dtype=dtype, device=device)
-        return tensor if self.full else tensor.zero_()
+        return tensor if self.full and not self.halts else tensor.zero_()
 
 
 class Held(NamedTuple):
@@ -195,7 +198,7 @@ class Ragged:
     """A list of events, each a step of one row. `x` and `y` are `[events, 1, ...]`, and nothing is padded."""
 
     __slots__ = ("events", "lengths", "offsets", "rows", "shape", "starts")
-    reverse = batch_first = False
+    reverse = batch_first = halts = False
 
     def __init__(self, lengths: Integers, events: Integers, starts: Flags | None = None, size: int = 0) -> None:
         """`events` are positions in the list: those of row 0 in their order, then those of row 1, and so on.

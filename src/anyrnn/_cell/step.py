@@ -1,6 +1,5 @@
 """One step of a cell of either form, on flat lists of tensors."""
 
-import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -70,7 +69,7 @@ def stepper(cell: nn.Module, form: StepSpec) -> StepFunction:
     single, contiguous = form.state == trees.LEAF, torch.contiguous_format
     flat = single or (form.state.kind is tuple and set(form.state.children) == {trees.LEAF})
     if not flat or (form.x, form.context, form.reveals_state) != (trees.LEAF, trees.NOTHING, False):
-        return functools.partial(take_step, cell, form)
+        return _Stepper(cell, form)
 
     def step(inputs: Sequence[Tensor], state: Sequence[Tensor]) -> StepResult:
         given = [leaf.clone(memory_format=contiguous) for leaf in state]
@@ -84,6 +83,28 @@ def stepper(cell: nn.Module, form: StepSpec) -> StepFunction:
         return read_result(result, form, inputs, state)
 
     return step
+
+
+class _Stepper:
+    """One copy of the context serves all steps, unless the cell writes to it."""
+
+    def __init__(self, cell: nn.Module, form: StepSpec) -> None:
+        self._cell, self._form, self._sequences = cell, form, len(trees.paths(form.x, "x"))
+        self._kept: dict[int, tuple[Tensor, Tensor, int]] = {}  # by position: the original, its copy, and its version
+
+    def _context(self, position: int, leaf: Tensor) -> Tensor:
+        original, copy, version = self._kept.get(position, (None, leaf, 0))
+        if original is not leaf or copy._version != version:
+            copy = leaf.clone(memory_format=torch.contiguous_format)
+            if not copy.is_inference():
+                self._kept[position] = leaf, copy, copy._version
+        return copy
+
+    def __call__(self, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> StepResult:
+        form, context = self._form, enumerate(inputs[self._sequences :])
+        given = _copies(inputs[: self._sequences]) + [self._context(*pair) for pair in context]
+        result = invoke(self._cell, form, given, trees.unflatten(form.state, _copies(state)))
+        return revealing(read_result(result, form, inputs, state), form, state)
 
 
 def _follows(leaves: Any, state: Sequence[Tensor]) -> bool:

@@ -13,7 +13,6 @@ from anyrnn._batch.operands import Operands
 from anyrnn._compiler.ir import Node
 from anyrnn._compiler.ops import REDUCTIONS, RUNNING
 from anyrnn._compiler.partition import Sweep
-from anyrnn._compiler.program import Program
 from anyrnn._core.errors import NotFusable, dtype_name
 from anyrnn._core.specs import RowSpec
 
@@ -125,11 +124,6 @@ def with_flags(state_grads: list[Tensor | None], sweep: Sweep) -> list[Tensor | 
         None if grad is None or position not in sweep.carry else grad.new_ones(len(grad), dtype=torch.float32)
         for position, grad in enumerate(state_grads, len(state_grads))
     ]
-
-
-def new_input_grads(program: Program, sweep: Sweep, layout: Layout) -> dict[int, Tensor]:
-    specs = enumerate(program.interface.sequences)
-    return {position: layout.new_sequence(*spec) for position, spec in specs if position in sweep.outputs}
 
 
 class Runner(Protocol):

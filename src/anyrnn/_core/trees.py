@@ -79,7 +79,8 @@ def _opened(tree: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
 
 
 def field_names(structure: Structure) -> tuple[str, ...] | None:
-    is_dataclass = dataclasses.is_dataclass(structure.kind) and not issubclass(structure.kind, (tuple, list, dict))
+    is_container = isinstance(structure.kind, type) and issubclass(structure.kind, (tuple, list, dict))
+    is_dataclass = not is_container and dataclasses.is_dataclass(structure.kind)
     return structure.keys if is_dataclass else getattr(structure.kind, "_fields", None)
 
 
@@ -121,6 +122,7 @@ def matches(structure: Structure, tree: Any, leaves: list[Tensor]) -> bool:
     if kind is Tensor:
         leaves.append(tree)
     elif tree is not None:
+        items: Any
         if isinstance(tree, dict):
             names, items = tuple(tree), tree.values()
         else:

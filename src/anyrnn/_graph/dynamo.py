@@ -74,7 +74,7 @@ def trace_scan(cell: Any, x: Any, state: Any = None, **options: Any) -> tuple[An
     cell, initial_state = layer_step(cell) if is_layer else (cell, _initial_state_of(cell))
     initial = initial_state(request.rows) if initial_state and (state is None or request.has_starts) else None
 
-    # Where the call's own number is a symbol, a step is traced on that too, only for Dynamo to guard what it asks of it.
+    # Where the call's own number is a symbol, a step is traced on that too, for Dynamo to guard what it asks of it.
     symbolic = [] if has_static_value(request.rows) else [request.rows]
     counts = [*ROW_COUNTS, _ask_present_value(request.rows)]
     form, from_none = StepSpec(request.x, request.context, NOTHING), []

@@ -168,7 +168,7 @@ def _last_step(grid: Grid) -> int:
 def may_carry(call: Call, attributes: Sequence[Attribute], as_one_row: bool) -> bool:
     """As each row's own state, lengths and flags would act on them, and in the loop they do not."""
     grid = call.layout
-    if not isinstance(grid, Grid) or call.keyed or not grid.counts().any():
+    if not isinstance(grid, Grid) or call.keyed or grid.halts or not grid.counts().any():
         return False
     if as_one_row:
         return True

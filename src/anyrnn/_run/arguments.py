@@ -86,6 +86,12 @@ def read_call_of(bound: BoundCell, x: Any, state: Any, memory: Any = None, **opt
         inputs, packed = _read_unpadded(bound, x, **options)
     else:
         inputs, packed = read_sequences(bound, x, **options), None
+    call = call_on(bound, inputs, state, memory)
+    call.packed = packed
+    return call
+
+
+def call_on(bound: BoundCell, inputs: Inputs, state: Any, memory: Any = None) -> Call:
     rows, device = inputs.layout.rows, inputs.leaves[0].device
     restarts = inputs.layout.has_starts
     initial: list[Tensor] = []
@@ -107,7 +113,7 @@ def read_call_of(bound: BoundCell, x: Any, state: Any, memory: Any = None, **opt
     form = StepSpec(inputs.x, inputs.context, structure)
     operands = Operands(inputs.leaves, leaves, initial, inputs.constants)
     call = Call.of(bound, form, operands, inputs.layout, read_memory(memory))
-    call.packed, call.record, call.skips_initial = packed, record, skips_initial
+    call.record, call.skips_initial = record, skips_initial
     return call
 
 
@@ -186,6 +192,11 @@ def _with_context(leaves: list[Tensor], x: trees.Structure, context: Any, layout
     constants, structure = read_rows(context, "context", layout.rows, leaves[0].device)
     repeated = [leaf.expand(layout.shape[0], *leaf.shape) for leaf in constants]
     return Inputs(leaves + repeated, x, structure, layout, constants)
+
+
+def read_first_step(x: Any, context: Any) -> Inputs:
+    leaves, structure = _read_x(x, ("B",))
+    return _with_context([leaf.unsqueeze(0) for leaf in leaves], structure, context, Grid(1, len(leaves[0])))
 
 
 def read_events(x: Any, context: Any) -> Events:

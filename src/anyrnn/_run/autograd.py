@@ -11,11 +11,11 @@ from torch import Tensor
 from anyrnn._batch.layout import Grid, Layout
 from anyrnn._batch.operands import Operands
 from anyrnn._cell.step import gradients
-from anyrnn._codegen.backend import Gradients, Tape, Upstream, Weights, new_input_grads, with_flags
+from anyrnn._codegen.backend import Gradients, Tape, Upstream, Weights, with_flags
 from anyrnn._codegen.cpu import memory
 from anyrnn._core.generators import drawing_again, random_state
 from anyrnn._core.modes import find_obstacle, is_transformed
-from anyrnn._run.executor import Executor
+from anyrnn._run.executor import Executor, new_input_grads
 from anyrnn._run.verify import has_faulty_backward, staged_like
 from anyrnn._torch import in_autocast
 
@@ -125,7 +125,7 @@ class WholeRun(Run):
             self._plan = binder.split
             return binder(tensors, layout.marks(), room), [] if room is None else [room]
         given = self.split(tensors)
-        outputs = [layout.new_sequence(*spec) for spec in program.interface.outputs]
+        outputs = [memory.new_sequence(layout, spec) for spec in program.interface.outputs]
         weights = dict(zip(program.weight_keys, given.weights))
         if not keeps_tape:
             return outputs + executor.forward(layout, weights, given.operands, outputs, None), []

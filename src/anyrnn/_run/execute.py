@@ -24,6 +24,7 @@ from anyrnn._run.autograd import CallTensors, Loop, WholeRun
 from anyrnn._run.checkpoint.bounded import run_bounded
 from anyrnn._run.checkpoint.compiled import CompiledEngine
 from anyrnn._run.checkpoint.looped import LoopEngine
+from anyrnn._run.halting import HaltingRun
 from anyrnn._run.lookup import with_idle_weights
 from anyrnn._run.reference import run_reference
 from anyrnn._run.route import OTHER_BRANCH, Route, choose, may_peel
@@ -130,7 +131,8 @@ def _run_compiled(route: Route) -> StepResult:
         engine = CompiledEngine(executor, list(weights), operands, loop)
         results = run_bounded(engine, operands, layout, call.memory, call.memory_shares)
     if results is None:
-        whole, tensors = WholeRun(layout, operands, executor, loop), [*weights, *operands.flat()]
+        whole = (HaltingRun if layout.halts else WholeRun)(layout, operands, executor, loop)
+        tensors = [*weights, *operands.flat()]
         results = list(autograd.apply(whole, *tensors)) if loop else whole.forward(tensors, False)[0]
     count = len(results) - len(operands.state)
     return StepResult(results[:count], capture.output_structure, results[count:])

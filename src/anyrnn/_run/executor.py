@@ -22,7 +22,7 @@ from anyrnn._batch.operands import Operands
 from anyrnn._batch.segments import Segment, single_steps
 from anyrnn._batch.tokens import Tokens
 from anyrnn._codegen.backend import Gradients, Runner, Sums, Tape, Upstream, Weights
-from anyrnn._codegen.cpu import pointwise
+from anyrnn._codegen.cpu import memory, pointwise
 from anyrnn._codegen.cpu.binder import Binder
 from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.staged import StagedRunner
@@ -104,7 +104,9 @@ class Executor:
             sized = copy.copy(self)
             sized.core, sized.hoisted = self.core.at(extents), self.hoisted.at(extents)
             sized.source, sized.program = self.source.at(extents), self.program.at(extents)
-            sized.noise = [draw._replace(node=extents.node(draw.node), outer=extents(draw.outer)) for draw in self.noise]
+            sized.noise = [
+                draw._replace(node=extents.node(draw.node), outer=extents(draw.outer)) for draw in self.noise
+            ]
             sized.shared_noise = list(map(extents.node, self.shared_noise))
             remember(self._sized, extents, sized, MAX_EXTENTS)
         return sized
@@ -112,6 +114,11 @@ class Executor:
     def binder(self, sweep: Sweep, layout: Layout, has_initial: bool) -> Binder | None:
         core = self.core
         return core.binder(sweep, layout, has_initial) if self.is_core_alone and isinstance(core, CpuRunner) else None
+
+    def can_halt(self) -> bool:
+        parts = self.hoisted and self.hoisted.parts(self.program.forward)
+        by_torch = self.shared_noise or (parts and (parts.ahead.gives or parts.behind.gives))
+        return isinstance(self.core, CpuRunner) and not by_torch
 
     def core_of(self, sweep: Sweep) -> Sweep:
         return self.hoisted.parts(sweep).core if self.hoisted else sweep
@@ -151,7 +158,8 @@ class Executor:
     def _forward(
         self, layout: Layout, weights: Weights, operands: Operands, outputs: list[Tensor], tape: Tape | None
     ) -> list[Tensor]:
-        drawn = _draw([draw.given(weights) for draw in self.noise], layout, self.program.device) if self.noise else []
+        noise = [draw.given(weights) for draw in self.noise]
+        drawn = draw_noise(noise, layout, self.program.device) if noise else []
         weights, operands = self._with_noise(drawn, weights, operands)
         blocks, taped = list[Tokens](), list[Tensor]()
         if self.hoisted:
@@ -225,12 +233,18 @@ class Executor:
         return weights | shared if shared else weights, dataclasses.replace(operands, computed={"noise": drawn})
 
 
+def new_input_grads(program: Program, sweep: Sweep, layout: Layout) -> dict[int, Tensor]:
+    specs = enumerate(program.interface.sequences)
+    return {position: memory.new_sequence(layout, spec) for position, spec in specs if position in sweep.outputs}
+
+
 def _operands_of(segment: Segment, operands: Operands, state: list[Tensor]) -> Operands:
     return Operands(segment.take(operands.inputs), state, operands.initial, operands.constants)
 
 
-def _draw(noise: Sequence[Draw], layout: Layout, device: torch.device) -> list[Tensor]:
+def draw_noise(noise: Sequence[Draw], layout: Layout, device: torch.device) -> list[Tensor]:
     """A sequence for each row's own noise. Shared noise is that of the last step."""
+    layout = Grid(*layout.shape) if layout.halts else layout
     if isinstance(layout, Grid):
         taken = layout.taken()[::-1] if layout.reverse else layout.taken()
         sizes, (times, columns) = [size for size in taken.sum(1).tolist() if size], np.nonzero(taken)

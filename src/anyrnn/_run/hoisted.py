@@ -117,7 +117,9 @@ class _Run:
         return RowSpec(self._extents.shape(node.shape), node.dtype, self._device)
 
     def _of_active(self, rows: Tensor, node: Node) -> Tensor:
-        return (rows if self._active is None else rows[self._active]).reshape(self._rows, *self._extents.shape(node.shape))
+        return (rows if self._active is None else rows[self._active]).reshape(
+            self._rows, *self._extents.shape(node.shape)
+        )
 
     def _for_all(self, values: Values, node: Node) -> Tensor:
         if self._rows and self._active is None:

@@ -23,14 +23,21 @@ def run_reference(
     """
     if isinstance(layout, Ragged):
         return _run_ragged(cell, form, operands, layout)
+    if layout.halts:
+        return _run_halting(cell, form, operands, layout)
     if layout.full and layout.starts is None and layout.detach is None and all(layout.shape):
         return _run_plain(cell, form, operands, layout, room)
     return _run_grid(cell, form, operands, layout, room)
 
 
+def _by_step(operands: Operands) -> list[tuple[Tensor, ...]]:
+    """The context is not taken from its repeats, whose gradient would hold all steps."""
+    return [(*leaves, *operands.constants) for leaves in zip(*[leaf.unbind(0) for leaf in operands.sequences])]
+
+
 def _run_plain(cell: nn.Module, form: StepSpec, operands: Operands, grid: Grid, room: Sequence[Tensor]) -> StepResult:
     """Every row takes every step, and meets no boundary."""
-    steps = list(enumerate(zip(*[leaf.unbind(0) for leaf in operands.inputs])))
+    steps = list(enumerate(_by_step(operands)))
     (t, inputs), *later = reversed(steps) if grid.reverse else steps
     step = stepper(cell, form)
     first = first_step(cell, form, inputs, operands.state, step)
@@ -40,6 +47,25 @@ def _run_plain(cell: nn.Module, form: StepSpec, operands: Operands, grid: Grid, 
         results, _, state = step(inputs, state)
         outputs.put(t, None, results)
     return StepResult(tie(outputs.finish(), operands.initial), first.structure, tie(own(state), operands.initial))
+
+
+def _run_halting(cell: nn.Module, form: StepSpec, operands: Operands, grid: Grid) -> StepResult:
+    """The cell gets all rows. One that has ended repeats its last step, since what would follow may be anything."""
+    inputs, step = [leaf[0] for leaf in operands.sequences] + operands.constants, stepper(cell, form)
+    state = final = operands.state
+    ended, outputs = np.zeros(grid.rows, np.bool_), list[list[Tensor]]()
+    while len(outputs) < grid.steps and not ended.all():
+        stepped = step(inputs, state) if outputs else first_step(cell, form, inputs, state, step)
+        outputs.append(own(stepped.outputs))
+        ending = ~ended & (np.array(stepped.state[-1].tolist()) | (len(outputs) == grid.steps))
+        final, ended = _select(ending, stepped.state, final), ended | ending
+        state = _select(ended, state, stepped.state)
+    is_taken = torch.arange(len(outputs), device=final[-2].device)[:, None] < final[-2]
+    y = []
+    for leaf in map(torch.stack, zip(*outputs)):
+        y.append(grid.new_sequence(tuple(leaf.shape[2:]), leaf.dtype, leaf.device))
+        y[-1][: len(leaf)] = leaf.masked_fill(~is_taken.view(*is_taken.shape, *[1] * (leaf.dim() - 2)), 0)
+    return StepResult(y, stepped.structure, final)
 
 
 def _run_ragged(cell: nn.Module, form: StepSpec, operands: Operands, layout: Ragged) -> StepResult:
@@ -70,7 +96,7 @@ def _run_ragged(cell: nn.Module, form: StepSpec, operands: Operands, layout: Rag
 def _run_grid(cell: nn.Module, form: StepSpec, operands: Operands, grid: Grid, room: Sequence[Tensor]) -> StepResult:
     inside, taken = grid.inside(), grid.taken()
     counts = cast(list[int], taken.sum(1).tolist())
-    inputs = list(zip(*[leaf.unbind(0) for leaf in operands.inputs]))
+    inputs = _by_step(operands)
     has_boundaries = grid.detach is not None or grid.starts is not None
     initial = operands.initial or [torch.zeros_like(leaf) for leaf in operands.state if grid.has_starts]
 

@@ -21,6 +21,7 @@ from anyrnn._codegen.cpu.launch import work_per_token
 from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.triton.plan import MAX_LOOP_WEIGHTS
 from anyrnn._codegen.triton.runner import why_no_triton
+from anyrnn._compiler.ops import FUNCTIONS
 from anyrnn._compiler.program import Program
 from anyrnn._compiler.sizes import FIXED, Extents
 from anyrnn._core.devices import CPU
@@ -46,9 +47,12 @@ from anyrnn._watch.watch import Record
 
 OTHER_BRANCH = "a check on its data does not go the same way at every step and in every row"
 ONE_STEP = "the call has one step, which is over as soon as it has been watched"
+LOOP_IS_FASTER = "it has no kernels, and the staged backend would compute its largest values twice"
 
 # A launch at every step costs about what so many ops do in the loop.
 MIN_OPS_FOR_STEPWISE = 30
+# Of the elements of a step that the staged backend may pass through a function twice.
+MAX_RECOMPUTED = 1 << 14
 # A call within both of these, on more bytes of matrices than the third, reads them in place through torch.
 SHORT_STEPS, SHORT_TOKENS, WIDE_BYTES = 2, 8, 4 << 20
 # Beyond so many multiply-adds, a block of steps is faster with its products hoisted than straight on a state table.
@@ -73,7 +77,7 @@ class Route(NamedTuple):
     @property
     def is_slow(self) -> bool:
         is_loop = self.executor is None and not self.peels
-        return (is_loop or self.is_fault) and self.reason is not ONE_STEP and not is_trial()
+        return (is_loop or self.is_fault) and self.reason not in (ONE_STEP, LOOP_IS_FASTER) and not is_trial()
 
 
 def choose(call: Call, backend: str) -> Route:
@@ -83,7 +87,7 @@ def choose(call: Call, backend: str) -> Route:
     if backend == "auto" and _is_one_step(call):
         return Route(call, ONE_STEP)
     try:
-        if in_transform() and kernels_take_transforms() and isinstance(call.layout, Grid):
+        if in_transform() and kernels_take_transforms() and isinstance(call.layout, Grid) and not call.layout.halts:
             return _under_transforms(call, backend)
         return _adapted(call, backend)
     except NotFusable as refusal:
@@ -96,7 +100,8 @@ def choose(call: Call, backend: str) -> Route:
 
 
 def may_peel(call: Call) -> bool:
-    return isinstance(call.layout, Grid) and call.layout.steps > 1 and not call.is_remainder and not in_transform()
+    grid = call.layout
+    return isinstance(grid, Grid) and grid.steps > 1 and not (grid.halts or call.is_remainder or in_transform())
 
 
 class _Rewrite(NamedTuple):
@@ -143,6 +148,8 @@ def _adapted(call: Call, backend: str) -> Route:
 
 def _next_rewrite(call: Call, backend: str, tried: _Rewrite, why: NotFusable) -> _Rewrite | None:
     notes = notes_on(call.owner)
+    if str(why) == LOOP_IS_FASTER:
+        return None
     if tried.as_one_row:
         notes.one_row_pause = CALLS_PER_RETRACE
         return None
@@ -167,7 +174,8 @@ def _suits_one_row(call: Call, backend: str) -> bool:
     """A single row would leave a GPU idle, and the number of keys changes from call to call."""
     grid = call.layout
     is_full = isinstance(grid, Grid) and all(grid.shape) and (grid.full or grid.counts().min() == grid.steps)
-    return backend in ("auto", "fused") and call.operands.inputs[0].is_cpu and not call.keyed and is_full
+    on_cpu = backend in ("auto", "fused") and call.operands.inputs[0].is_cpu
+    return on_cpu and is_full and not call.keyed and not grid.halts
 
 
 def _as_last_time(call: Call, backend: str, rewrite: _Rewrite, capture: Capture) -> Route | None:
@@ -190,6 +198,9 @@ def _rewritten(call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = Tr
             raise NotFusable("its attributes cannot be carried")
         adapted = adapters.carrying(adapted, attributes)
     if rewrite.as_one_row:
+        if may_trace and call.layout.rows == 2:  # a tensor of two rows passes for a pair
+            with contextlib.suppress(Irreversible):
+                check_fit(call.cell, call.form, call.operands, call.layout)
         adapted = adapters.as_one_row(adapted)
     adapted.call.may_trace = may_trace
     route = _compiled(adapted.call, backend)
@@ -217,6 +228,10 @@ def _compiled(call: Call, backend: str) -> Route:
     call, record, capture = look_up(call, backend)
     program, weights = capture.program, capture.weights(record)
     executor, reason, is_fault = choose_executor(program, backend, call.layout, weights, capture.extents)
+    if backend == "auto" and call.memory is None and _recomputes_too_much(executor, call.layout, capture.extents):
+        raise NotFusable(LOOP_IS_FASTER)
+    if call.layout.halts and not executor.can_halt():
+        raise NotFusable(reason or "only a step that is all one CPU kernel can stop when its rows end")
     if executor.shared_noise and backend == "auto":
         _require_gain_from_stepwise(executor)
     called = AsCalled(call.cell, record) if program.interface.differentiable else None
@@ -284,6 +299,15 @@ def _is_wide(kernels: Executor) -> bool:
     """Its weights are large, and must be packed or compared at each call."""
     core = kernels.core
     return isinstance(core, CpuRunner) and core.matrix_bytes > WIDE_BYTES and not kernels.program.interface.frozen
+
+
+def _recomputes_too_much(executor: Executor, layout: Layout, extents: Extents) -> bool:
+    """Backward computes attention's energies again, which is cheap only in a kernel."""
+    program = executor.program
+    if executor.core.name != "staged" or program.device != CPU or not program.step.context:
+        return False
+    twice = set(program.forward.loop).intersection(program.backward().row_values()).difference(program.tape)
+    return sum(extents(node.size) for node in twice if node.op in FUNCTIONS) * layout.rows > MAX_RECOMPUTED
 
 
 def _require_gain_from_stepwise(executor: Executor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyrnn._batch.layout import Grid
 from anyrnn._batch.operands import Operands
-from anyrnn._codegen.backend import Tape, Upstream, Weights, new_input_grads, with_flags
+from anyrnn._codegen.backend import Tape, Upstream, Weights, with_flags
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Program
 from anyrnn._core.compare import is_close
@@ -19,7 +19,7 @@ from anyrnn._core.errors import first_line, warn
 from anyrnn._core.generators import drawing_again, random_state
 from anyrnn._core.modes import matmul_precision
 from anyrnn._core.specs import RowSpec, Sampler, with_fitting_integers
-from anyrnn._run.executor import Executor, bind
+from anyrnn._run.executor import Executor, bind, new_input_grads
 from anyrnn._trace.crosscheck import DRAWS, tolerance_of
 from anyrnn._watch.guard import checked_on_host
 

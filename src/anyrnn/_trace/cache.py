@@ -183,7 +183,9 @@ def _variant(record: Record, signature: Signature, free: tuple[int, ...], make: 
         # It is taken to hold for other floats and sizes too. If it does not, only speed is lost.
         sizes = [at for at, number in enumerate(numbers) if type(number) is int and not number % rows]
         floats = tuple(at for at, number in enumerate(numbers) if type(number) is float and number not in (0, 1))
-        return Variant(signature, numbers, {at: Multiple(numbers[at] // rows, True) for at in sizes}, floats, str(refusal))
+        return Variant(
+            signature, numbers, {at: Multiple(numbers[at] // rows, True) for at in sizes}, floats, str(refusal)
+        )
     return Variant(signature, numbers, capture.multiples, capture.free, capture)
 
 

@@ -244,9 +244,9 @@ def _capture(
         most = list(map(max, extents.values, MARKERS[0]))
         made.range = ExtentRange(groups, traced, margins_of(step), extents.values, most)
         for short in (1, 2, 4, 8):
-            if (sized := made.at(with_extents(given, groups, [short] * len(groups)))) is not None:
-                if made.range.reaches(cell, record, sized):
-                    break
+            sized = made.at(with_extents(given, groups, [short] * len(groups)))
+            if sized and made.range.reaches(cell, record, sized):
+                break
     return made
 
 
@@ -261,7 +261,7 @@ def _with_checks(traced: Trace) -> StepGraph:
     name = "outputs" if step.outputs else "next_state"
     results = list(getattr(step, name))
     at = min(range(len(results)), key=lambda position: results[position].size)
-    for flag, graph.source in dict.fromkeys(traced.requirements):  # noqa: B020
+    for flag, graph.source in dict.fromkeys(traced.requirements):
         flags = graph.view(flag, Strides(results[at].shape, (0,) * len(results[at].shape)))
         results[at] = graph.checked(flags, results[at], Check(OtherBranch, _OTHER_BRANCH, 0))
     return dataclasses.replace(step, **{name: results})

@@ -144,7 +144,10 @@ def crosscheck(cell: nn.Module, record: Record, traced: Trace, examples: Example
 
 
 def _drawn(draw: Draw, rows: int, device: torch.device, extents: Extents) -> Tensor:
-    spec, draw = RowSpec(extents.shape(draw.node.shape), draw.node.dtype, device), draw._replace(outer=extents(draw.outer))
+    spec, draw = (
+        RowSpec(extents.shape(draw.node.shape), draw.node.dtype, device),
+        draw._replace(outer=extents(draw.outer)),
+    )
     return draw.fill(spec.zeros(rows) if draw.node.kind is Kind.ROW else spec.zeros())
 
 

@@ -126,8 +126,7 @@ class Interceptor(Recording):
 
     def _respelled_in_loop(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Ahead of the loop, torch runs its own op on many steps at once."""
-        recorder, batch = self._recorder, self._recorder.batch
-        given = tensors_in((args, kwargs))
+        batch, given = self._recorder.batch, tensors_in((args, kwargs))
         of_rows = [node for node in map(self._node_of, given) if node.kind is Kind.ROW]
         roles = {node.params[0] for node in ancestors(of_rows) if node.op == "input"}
         if not of_rows or "out" in kwargs or any(leaf.dtype is torch.float64 or leaf.is_complex() for leaf in given):
@@ -193,9 +192,9 @@ class Interceptor(Recording):
             args, kwargs = self._with_markers(len(self.log.numbers) - len(numbers) + self._offset, (args, kwargs))
         if (result := self._over_rows(func, args, kwargs)) is not None:
             return result
-        if self._respells and func in RESPELLED:
-            if (result := self._respelled_in_loop(func, args, kwargs)) is not NotImplemented:
-                return result
+        respells = self._respells and func in RESPELLED
+        if respells and (result := self._respelled_in_loop(func, args, kwargs)) is not NotImplemented:
+            return result
         if func in self._ATTENDS:  # its fused kernels are opaque
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs or {})

@@ -51,7 +51,8 @@ def _taps(x: Tensor, axis: int, size: int, stride: int, dilation: int) -> list[T
     """What each place of a window sees as it slides along a negative `axis`."""
     reach = (x.shape[axis] - dilation * (size - 1) - 1) // stride * stride + 1
     after = (slice(None),) * (-axis - 1)
-    return [x[(..., slice(tap * dilation, tap * dilation + reach, stride), *after)] for tap in range(size)]
+    keys: list[Any] = [(..., slice(tap * dilation, tap * dilation + reach, stride), *after) for tap in range(size)]
+    return [x[key] for key in keys]
 
 
 def _all_taps(x: Tensor, windows: Sequence[tuple[int, int, int]]) -> list[Tensor]:

@@ -49,7 +49,8 @@ class Batch:
         graph.source = node.source
         if node in self.products:
             left, right = self.products[node]
-            return graph.outer(left.transpose(0, 1).node, right.node, *left.shape[::-1], right.shape[1])
+            (k, m), n = left.shape, right.shape[1]
+            return graph.outer(left.transpose(0, 1).node, right.node, m, k, n)
         of_rows = [arg.kind is Kind.ROW and not arg.equals(0) for arg in node.args]
         passes = node.op in ("view", "cat", "copy", "add", "sub", "neg", "mul", "div", "where") and any(of_rows)
         if not passes or not is_linear(linearity(node.op), node.args, of_rows):

@@ -33,13 +33,14 @@ class WriteGuard(LightDispatchMode):
     def __init__(self, is_outside: Callable[[Tensor], bool], draws: Draws, alike: bool = False) -> None:
         """With `alike`, all elements of a draw are the same."""
         self._is_outside, self._draws, self._alike = is_outside, draws, alike
-        self.writes = self.reads_values = False
+        self.written: list[Tensor] = []
+        self.reads_values = False
         self.drawn: str | None = None  # the name of an op that drew
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for tensor in _written(func, args, kwargs):
-            self.writes = True
+            self.written.append(tensor)
             if self._is_outside(tensor):
                 raise WriteRefused(tensor)
         self.reads_values |= depends_on_values(func, args)

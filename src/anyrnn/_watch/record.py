@@ -5,8 +5,8 @@ been given or made them are its *weights*. Numbers are listed apart from the ops
 their numbers alone.
 
 Some calls cannot be traced, because their results depend on values. A record keeps their *answers*, for the trace to
-be given. Where only weights decide, the answer holds for the whole call, and a tensor in it is a weight itself. Where the
-data decide a *branch*, the kernel checks that every step goes the same way.
+be given. Where only weights decide, the answer holds for the whole call, and a tensor in it is a weight itself. Where
+the data decide a *branch*, the kernel checks that every step goes the same way.
 
 The step leaves tensors and generators as they were. A kind of call runs under a `WriteGuard` until it has been seen to
 neither write nor draw, after which it costs a few microseconds.
@@ -146,6 +146,7 @@ class Recording(TorchFunctionMode):
         self._constant: dict[int, bool] = {}
         self.made: list[Tensor] = []  # kept, or their ids would be used again
         self.calls: list[tuple[Any, ...]] | None = None  # for a `Script`, if they are wanted
+        self.idle_functions: list[int] = []  # for that too: those that no gradient reaches
         self._kept: list[Tensor] = []
         self._swaps, self._alike = swaps or {}, alike
         self._codes: dict[int, int] = {}  # by id: a position in `made`, or the complement of one among the weights
@@ -341,11 +342,15 @@ class Recording(TorchFunctionMode):
                 break
             except WriteRefused as refusal:
                 args, kwargs = self._with_copies_of(refusal.args[0], args, kwargs)
+        # An op such as `gru_cell` writes only to tensors of its own.
+        writes = bool(guard.written) and not {*map(_memory_of, guard.written)}.isdisjoint(
+            map(_memory_of, tensors_in((args, kwargs)))
+        )
         if guard.drawn:
             self.log.drawing[len(self.log.ops)] = guard.drawn
         elif guard.reads_values:
-            self._reads_values = not guard.writes
-        elif not guard.writes and func not in _ALTERING:
+            self._reads_values = not writes
+        elif not writes and func not in _ALTERING:
             if len(_harmless) > MAX_HARMLESS:
                 _harmless.clear()
             _harmless.add(kind)
@@ -376,8 +381,14 @@ class Recording(TorchFunctionMode):
         self.log.ops.append((structure, *map(self.code_of, results)))
         if not self._has_functions or not _is_grad_enabled():
             return []
-        nodes = graph_of(results, _Earlier(self._first_node))
-        return sorted((node for node in nodes if isinstance(node, BackwardCFunction)), key=lambda n: n._sequence_nr())
+        used = _functions_among(graph_of(results, _Earlier(self._first_node)))
+        if self.calls is not None:
+            self.idle_functions = [at for at, node in enumerate(self.functions()) if node not in used]
+        return used
+
+    def functions(self) -> list[Any]:
+        """The custom Functions that the step has called."""
+        return _functions_among({leaf.grad_fn for leaf in self.made})
 
     def add_backwards(self, nodes: Sequence[Any]) -> None:
         """Runs each custom backward by itself, which is cheaper than the engine, and calls no hook of a weight."""
@@ -409,6 +420,10 @@ class Recording(TorchFunctionMode):
             if not known and earlier in _Earlier(self._first_node):
                 self.log.obstacle = "it passes a custom Function a tensor from outside that no op reads"
         return codes
+
+
+def _functions_among(nodes: set[Any]) -> list[Any]:
+    return sorted((node for node in nodes if isinstance(node, BackwardCFunction)), key=lambda n: n._sequence_nr())
 
 
 def _codes_in(call: tuple[Any, ...]) -> list[int]:

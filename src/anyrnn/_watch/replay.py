@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from anyrnn._core.modes import PLAIN, autocast_state, has_values
 from anyrnn._core.trees import Structure, mapped, tensors_in
@@ -61,7 +60,7 @@ class Script:
         self.log = Log(log.ops, log.numbers, log.users, [], log.backwards, log.drawing, answers=log.answers)
         # The answers hold while these keep their values.
         self.sources = {at: log.weights[at].detach().clone() for at in recording.answers_follow_from()}
-        self.has_worked = False
+        self.idle_functions, self.has_worked = recording.idle_functions, False
 
     def references(self) -> int:
         return sum(map(sys.getrefcount, self.blanks))
@@ -100,6 +99,7 @@ class Replay(Recording):
         super().__init__()
         self._calls, self._grad = iter(script.calls), _is_grad_enabled()
         self._codes, self.made = script.codes.copy(), script.blanks.copy()
+        self.idle_functions = script.idle_functions
 
     def give(self, tensors: Sequence[Tensor], maker: int = -1) -> None:
         """Takes the gradients of a backward for the blanks that stand for them."""
@@ -137,8 +137,8 @@ class Replay(Recording):
 
     def close(self, results: Sequence[Tensor], structure: Structure) -> list[Any]:
         self.log.ops.append((structure, *map(self.code_of, results)))
-        nodes = {leaf.grad_fn for leaf in self.made} if self._has_functions else ()
-        return sorted((node for node in nodes if isinstance(node, BackwardCFunction)), key=lambda n: n._sequence_nr())
+        nodes = self.functions() if self._has_functions else ()
+        return [node for at, node in enumerate(nodes) if at not in self.idle_functions]
 
     def require_ended(self, script: Script) -> None:
         log = self.log

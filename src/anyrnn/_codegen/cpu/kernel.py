@@ -14,7 +14,7 @@ from typing import Any
 from anyrnn._batch.layout import DETACH, START
 from anyrnn._codegen.backend import SPILL_STEPS
 from anyrnn._codegen.cpu import flush, fringe, matmul
-from anyrnn._codegen.cpu.code import I64, POINTER, VOID, Code, Value, new_module
+from anyrnn._codegen.cpu.code import I8, I64, POINTER, VOID, Code, Value, new_module
 from anyrnn._codegen.cpu.frame import PROGRESS, Frame, Job, JobLayout
 from anyrnn._codegen.cpu.passes import add_into, spill
 from anyrnn._codegen.cpu.plan import MAX_PHASES
@@ -115,6 +115,17 @@ class _Run:
                 outputs = [(node, ("results", position)) for position, node in self.sweep.outputs.items()]
                 with code.when(self.job.number("no_outputs").eq(0)):
                     self._move_tokens(outputs, inward=False)
+            if walk.may_halt:
+                walk.halt(lambda place: self._carried(max(self.sweep.carry), place).load(I8).ne(0), self._exchange)
+            with code.when(walk.runs("loop") & walk.closes_tile), walk.rows() as (place, row):
+                self._close_row(place, row)
+
+    def _exchange(self, row: Value, place: Value, other: Value) -> None:
+        for position, (node, _) in self.sweep.carry.items():
+            spare = self.job.row(("last_carry", position), row)
+            here, there = self._carried(position, place), self._carried(position, other)
+            for target, source in ((spare, here), (here, there), (there, spare)):
+                self.code.copy(target, source, node.nbytes)
 
     def _spill(self, stage: str) -> None:
         """The sums that this stage adds to: in a relay, the others belong to other workers."""
@@ -144,8 +155,6 @@ class _Run:
             self._move_carry(first, size, inward=True)
             emit_stage(self.frame, "loop", first, size)
             self._move_carry(first, size, inward=False)
-        with code.when(walk.closes_tile), walk.rows() as (place, row):
-            self._close_row(place, row)
 
     def _carried(self, position: int, place: Value) -> Value:
         return self.frame.entry(self.frame.schedule.carry[position], 0, place)

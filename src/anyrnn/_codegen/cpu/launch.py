@@ -175,7 +175,9 @@ class Kernel:
         laid_out: LaidOut = kept[self.schedule]
         return laid_out
 
-    def launch(self, arguments: Arguments, plan: WorkSplit, weights: Weights, tape: Tensor | None) -> dict[int, Tensor]:
+    def launch(
+        self, arguments: Arguments, plan: WorkSplit, weights: Weights, tape: Tensor | None, may_relay: bool = True
+    ) -> dict[int, Tensor]:
         """Runs the sweep, and gives the gradients of the weights, if any."""
         laid_out = self.laid_out(weights) if self._frozen or isinstance(weights, FixedWeights) else None
         values = dict(laid_out.values) if laid_out else self._evaluate(weights)
@@ -184,7 +186,7 @@ class Kernel:
             job[place] = plain_address(values[node], node.dtype, nbytes) or arguments.whole(
                 node, values[node], self._extents(node.size), node.dtype
             )
-        relay = workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1
+        relay = may_relay and workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1
         run = threads.AdaptiveLaunch(self._run, len(RELAY)) if relay else self._run
         if relay:
             arguments.update({"relay": True, "workers": (workers := len(RELAY))})

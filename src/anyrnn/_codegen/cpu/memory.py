@@ -1,5 +1,6 @@
 """Raw memory for kernels. A fresh page costs more than the arithmetic that a small cell does on it."""
 
+import math
 import weakref
 from typing import NamedTuple
 
@@ -8,13 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from anyrnn._batch.layout import Grid, Layout
 from anyrnn._codegen.cpu.schedule import CACHE_LINE
 from anyrnn._core.devices import CPU as CPU
+from anyrnn._core.specs import RowSpec
 
 # One piece of scratch memory, up to this size, is kept for the next call.
 MAX_KEPT_BYTES = 32 << 20
-# And so is the last large tape that was freed, up to this size.
+# And so are the last large tapes and results that were freed, up to this size in all.
 MAX_SPARE_BYTES = 64 << 20
+LARGE_BYTES = 1 << 20
+META = torch.device("meta")
 
 
 class _Piece(NamedTuple):
@@ -24,12 +29,12 @@ class _Piece(NamedTuple):
 
 
 _kept: list[_Piece] = []
-_spare: list[NDArray[np.uint8]] = []
+_spare: dict[int, NDArray[np.uint8]] = {}  # by id, oldest first
 
 
 def allocate(nbytes: int) -> Tensor:
     """Aligned bytes. For large sizes NumPy asks the system for huge pages, and torch does not."""
-    if nbytes < 4 << 20:
+    if nbytes < LARGE_BYTES:
         return torch.empty(nbytes, dtype=torch.uint8, device=CPU)
     memory = _take_spare(nbytes + CACHE_LINE)
     if memory is None:
@@ -37,16 +42,31 @@ def allocate(nbytes: int) -> Tensor:
     start = -memory.ctypes.data % CACHE_LINE
     part = memory[start : start + nbytes]
     if len(memory) <= MAX_SPARE_BYTES:
-        weakref.finalize(part, _spare.__setitem__, slice(None), [memory]).atexit = False
+        weakref.finalize(part, _keep_spare, memory).atexit = False
     return torch.from_numpy(part)
 
 
+def new_sequence(layout: Layout, spec: RowSpec) -> Tensor:
+    """As the layout's own method."""
+    nbytes = math.prod((*layout.shape, *spec.features)) * spec.dtype.itemsize
+    if not LARGE_BYTES <= nbytes <= MAX_SPARE_BYTES // 2 or spec.device != CPU:
+        return layout.new_sequence(*spec)
+    like, storage = layout.new_sequence(spec.features, spec.dtype, META), allocate(nbytes).untyped_storage()
+    tensor = torch.empty(0, dtype=spec.dtype, device=CPU).set_(storage, 0, like.shape, like.stride())
+    return tensor if isinstance(layout, Grid) and layout.full else tensor.zero_()
+
+
+def _keep_spare(memory: NDArray[np.uint8]) -> None:
+    """This may run in any thread, and in the middle of any other call."""
+    _spare[id(memory)], total = memory, 0
+    for key, piece in reversed(_spare.copy().items()):
+        if (total := total + len(piece)) > MAX_SPARE_BYTES:
+            _spare.pop(key, None)
+
+
 def _take_spare(nbytes: int) -> NDArray[np.uint8] | None:
-    try:
-        memory = _spare.pop()
-    except IndexError:
-        return None
-    return memory if nbytes <= len(memory) <= 2 * nbytes else None
+    fitting = [key for key, piece in _spare.copy().items() if nbytes <= len(piece) <= nbytes + nbytes // 4]
+    return _spare.pop(fitting[-1], None) if fitting else None
 
 
 class Scratch:

@@ -31,20 +31,20 @@ class _Span(NamedTuple):
 
     position: Value
     is_new: Value | None = None  # which lanes, if an earlier vector has had some, or some lie beyond the row
-    count: Value | None = None  # of the lanes within the row, if not all are
+    inside: Value | None = None  # how many lanes lie within the row, if not all do
 
     def load(self, address: Value, of: Type) -> Value:
-        return address.load(of) if self.count is None or self.is_new is None else address.load_where(self.is_new, of)
+        return address.load(of) if self.inside is None or self.is_new is None else address.load_where(self.is_new, of)
 
     def store(self, address: Value, value: Value) -> None:
-        if self.count is None or self.is_new is None:
+        if self.inside is None or self.is_new is None:
             address.store(value)
         else:
             address.store_where(self.is_new, value)
 
     def lane(self, number: int) -> Value | int:
         """One beyond the row stands for the last within it."""
-        return number if self.count is None else (self.count - 1).at_most(number)
+        return number if self.inside is None else (self.inside - 1).at_most(number)
 
     def where_new(self, value: Value, otherwise: Value | int) -> Value:
         return value if self.is_new is None else self.is_new.choose(value, otherwise)
@@ -79,7 +79,7 @@ class _Access(NamedTuple):
         if stride == self.dtype.itemsize:
             span.store(address, value)
         else:
-            for lane in range(value.lanes)[:: 1 if span.count is None else -1]:
+            for lane in range(value.lanes)[:: 1 if span.inside is None else -1]:
                 (address + span.lane(lane) * stride).store(value.lane(lane))
 
 

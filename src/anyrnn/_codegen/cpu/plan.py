@@ -19,6 +19,7 @@ MAX_PHASES = 2
 # A second phase must take this share off the busiest worker, and this many times the cost of waking one.
 MIN_GAIN, MIN_WAKINGS_SAVED = 0.03, 16
 MAX_ROWS_TO_HAND_OVER = 32  # for each worker
+EXPECTED_STEPS = 32  # of a row that decides when it ends
 
 
 class Pieces(NamedTuple):
@@ -32,14 +33,17 @@ class Pieces(NamedTuple):
 
 
 class WorkSplit:
-    def __init__(self, lengths: Integers, counts: Integers, workers: int, tokens_per_worker: int) -> None:
+    def __init__(self, lengths: Integers, counts: Integers, workers: int, tokens_per_worker: int | None) -> None:
+        """Without `tokens_per_worker`, no row changes worker."""
         self.rows, self.tokens = len(counts), int(counts.sum())
         self.longest = int(counts.max(initial=0))
         pieces = _whole_rows(counts, self.tokens, workers)
         self.workers, self.phases = len(pieces.run_bounds) - 1, 1
         token_bounds = _token_bounds(pieces)
         gain = max(stop - start for start, stop in itertools.pairwise(token_bounds)) - self.tokens / workers
-        worthwhile = gain > max(MIN_GAIN * self.tokens / workers, MIN_WAKINGS_SAVED * tokens_per_worker)
+        worthwhile = tokens_per_worker and gain > max(
+            MIN_GAIN * self.tokens / workers, MIN_WAKINGS_SAVED * tokens_per_worker
+        )
         if worthwhile and self.rows <= MAX_ROWS_TO_HAND_OVER * workers and (shared := _hand_over(pieces, workers)):
             pieces, token_bounds, self.workers, self.phases = (shared, _token_bounds(shared), workers, MAX_PHASES)
         self.pieces = len(pieces.rows)
@@ -107,6 +111,13 @@ def make_plan(layout: Layout, most_workers: int, tokens_per_worker: int) -> Work
     return WorkSplit(
         np.full(rows, steps) if layout.lengths is None else layout.lengths, counts, workers, tokens_per_worker
     )
+
+
+def halting_plan(grid: Grid, most_workers: int, tokens_per_worker: int) -> WorkSplit:
+    """The kernel writes to it, so it serves one call. No row changes worker, since none is known to go on."""
+    counts = grid.counts()
+    wanted = min(most_workers, grid.rows, int(counts.clip(max=EXPECTED_STEPS).sum()) // tokens_per_worker)
+    return WorkSplit(counts, counts, max(min(wanted, threads.available()), 1), None)
 
 
 @functools.lru_cache(maxsize=8)

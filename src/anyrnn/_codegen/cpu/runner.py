@@ -14,7 +14,7 @@ from anyrnn._codegen.cpu import memory
 from anyrnn._codegen.cpu.arguments import Arguments
 from anyrnn._codegen.cpu.binder import Binder
 from anyrnn._codegen.cpu.launch import Kernel, work_per_token
-from anyrnn._codegen.cpu.plan import make_plan
+from anyrnn._codegen.cpu.plan import halting_plan, make_plan
 from anyrnn._codegen.cpu.pointwise import SUPPORT
 from anyrnn._codegen.cpu.schedule import Region, Schedule
 from anyrnn._codegen.cpu.stepper import Stepper
@@ -78,7 +78,7 @@ class CpuRunner:
 
     def binder(self, sweep: Sweep, layout: Layout, has_initial: bool) -> Binder | None:
         """Only for a full grid that one worker runs, and only for the first few sizes."""
-        if type(layout) is not Grid or not layout.full:
+        if type(layout) is not Grid or not layout.full or layout.halts:
             return None
         key = sweep, layout.steps, layout.rows, layout.reverse, layout.batch_first, has_initial
         if (found := self._binders.get(key)) is not None:
@@ -104,14 +104,16 @@ class CpuRunner:
     ) -> list[Tensor]:
         sweep = self.sweep
         kernel = self.kernel(sweep)
-        plan = make_plan(layout, self._most_workers, self._tokens_per_worker)
+        sizes = self._most_workers, self._tokens_per_worker
+        halts = layout.halts and tape is None  # with a tape, the lengths are known
+        plan = halting_plan(layout, *sizes) if halts and isinstance(layout, Grid) else make_plan(layout, *sizes)
         arguments = kernel.arguments(plan)
         self._add_sequences(arguments, sweep, layout, operands.by_role(), dict(enumerate(outputs)))
         self._add_constants(arguments, sweep, layout, operands.constants)
         final = self._add_carry(arguments, sweep, layout, operands.state)
         for position, leaf in enumerate(operands.initial):
             arguments.given(("initial", position), leaf, (layout.rows,), self._extents.node(sweep.carry[position][0]))
-        arguments.update({"reverse": layout.reverse, "no_outputs": not outputs})
+        arguments.update({"reverse": layout.reverse, "no_outputs": not outputs, "halts": halts})
         if (marks := layout.marks()) is not None:
             columns = layout.shape[1]
             arguments.update({"marks": marks.ctypes.data, "marks_per_step": columns, "marks_per_row": columns > 1})
@@ -124,7 +126,7 @@ class CpuRunner:
                 tape.room, tape.tensors = None, []
                 tape.room = memory.allocate(max(size, tape.room_bytes))
             tape.tensors, tape.plan = [tape.room if tape.room.nbytes == size else tape.room[:size]], plan
-        kernel.launch(arguments, plan, weights, None if tape is None else tape.tensors[0])
+        kernel.launch(arguments, plan, weights, None if tape is None else tape.tensors[0], may_relay=not halts)
         return list(final.values())
 
     def backward(
@@ -189,7 +191,9 @@ class CpuRunner:
         if not sweep.constants and not sweep.row_sums:
             return {}
         extents = self._extents
-        sums = [RowSpec(extents.shape(node.shape), node.dtype, memory.CPU).zeros(layout.rows) for node in sweep.row_sums]
+        sums = [
+            RowSpec(extents.shape(node.shape), node.dtype, memory.CPU).zeros(layout.rows) for node in sweep.row_sums
+        ]
         pairs = [*zip(sweep.constants, constants), *zip(sweep.row_sums, sums)]
         for position, (node, tensor) in enumerate(pairs):
             arguments.whole((Region.ROW, position), tensor, layout.rows * extents(node.size), node.dtype)

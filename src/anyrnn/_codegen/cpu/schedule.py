@@ -101,7 +101,9 @@ class Schedule:
         carry_bytes = typical(sum(node.nbytes for node, _ in sweep.carry.values()))
         self.row_weight = min(counts, default=max(carry_bytes >> 13, 1))
         self.extents = count_extents([sweep.row_values(), sweep.constants, sweep.tape, sweep.once, sweep.row_sums])
-        if count_extents([node.params[1:] if node.op == "matmul" else node.shape for node in nodes if _is_packed(node)]):
+        if count_extents(
+            [node.params[1:] if node.op == "matmul" else node.shape for node in nodes if _is_packed(node)]
+        ):
             raise Undecided
         # Forward and backward lay out the tape alike, because it comes first and depends on nothing else.
         self.tape = {node: self._allocate(node, Region.TAPE) for node in sweep.tape}
@@ -163,7 +165,9 @@ class Schedule:
             pitch *= 1 if is_multiple(pitch, 4) else 4  # keeps later floats aligned
         elif pitch >= vector or (self.row_weight > 1 and region is not Region.TAPE):
             pitch = round_up(pitch, vector)
-        if is_multiple(pitch, 128 if isinstance(pitch, Size) else 1024):  # such a column would fall into a few cache sets
+        if is_multiple(
+            pitch, 128 if isinstance(pitch, Size) else 1024
+        ):  # such a column would fall into a few cache sets
             pitch += CACHE_LINE
         buffer = Buffer(region, self.pitches[region], pitch, self.slack[region])
         self.pitches[region] += pitch

@@ -10,11 +10,15 @@ In a ragged layout, a token's time is its position in the list of events.
 
 A run that would leave other threads idle, such as one long row, can be a *relay*. Three workers then walk it, a block
 in each launch, and each runs one stage, a block behind the stage before it. Only the loop is left in sequence.
+
+Where rows *halt*, a block is one step. A row that ends then changes places with the last that goes on, in the plan.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+import torch
 
 from anyrnn._batch.layout import DETACH, SKIP, START
 from anyrnn._codegen.cpu.code import I8, I64, Value
@@ -43,6 +47,8 @@ class Walk:
         self._backward = frame.schedule.sweep.backward
         self._recorded = recorded
         self._relay = self._job.number("relay").ne(0)
+        carried = [node for node, _ in frame.schedule.sweep.carry.values()]
+        self.may_halt = not self._backward and carried[-1].dtype is torch.bool and not carried[-1].shape
 
     def runs(self, stage: str) -> Value:
         """Whether this worker does."""
@@ -100,6 +106,8 @@ class Walk:
         with code.repeat() as only_while:
             done = self._steps_done + steps.value
             only_while(done < longest)
+            if self.may_halt:
+                only_while(self._job.number("halts").eq(0) | steps.value.eq(0))
             size = code.variable(0)
             with code.repeat() as count_while:
                 count_while(size.value < self._tile_rows)
@@ -130,6 +138,19 @@ class Walk:
         """Gives each row's place in the tile and in the batch."""
         with self._code.loop(self._tile_rows) as place:
             yield place, self._rows[place]
+
+    def halt(self, has_ended: Callable[[Value], Value], exchange: Callable[[Value, Value, Value], None]) -> None:
+        """`has_ended` takes a place. `exchange` takes a row, its place and another, and exchanges their carries."""
+        code, rows, size = self._code, self._rows, self.tokens
+        going = code.variable(size)
+        with code.when(self._job.number("halts").ne(0)), code.loop(size) as passed:
+            place = size - 1 - passed
+            with code.when(has_ended(place)):
+                going.value = last = going.value - 1
+                row = rows[place]
+                exchange(row, place, last)
+                rows[place], rows[last], self._counts[last] = rows[last], row, self._steps_done + 1
+        self.closes_tile = (self._steps_done + self._steps).eq(self._counts[0])
 
     def passes_tokens(self, period: int) -> Value:
         """The block takes the worker's count of tokens to or past a multiple of `period`."""

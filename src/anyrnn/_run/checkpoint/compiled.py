@@ -8,11 +8,11 @@ from torch import Tensor
 from anyrnn._batch.layout import Grid, Layout, Ragged
 from anyrnn._batch.operands import Operands
 from anyrnn._batch.segments import Costs, Segment
-from anyrnn._codegen.backend import FixedWeights, Tape, Upstream, Weights, new_input_grads, with_flags
+from anyrnn._codegen.backend import FixedWeights, Tape, Upstream, Weights, with_flags
 from anyrnn._core.generators import drawing_again, from_bytes, random_state, to_bytes
 from anyrnn._run.autograd import CallTensors, Loop
 from anyrnn._run.checkpoint.engine import TENSOR_BYTES, Backward, Checkpoint
-from anyrnn._run.executor import Executor
+from anyrnn._run.executor import Executor, new_input_grads
 from anyrnn._run.verify import has_faulty_backward, staged_like
 
 # A kernel rounds its tape up to so many tokens.
