@@ -17,8 +17,11 @@ __all__ = [
     "export_onnx",
     "fold",
     "freeze",
+    "fuse",
     "generate",
     "nn",
+    "report",
+    "revert",
     "scan",
     "to_dense",
 ]
@@ -29,7 +32,8 @@ if _typing.TYPE_CHECKING:
     from anyrnn._fold.dense import to_dense
     from anyrnn._fold.fold import fold
     from anyrnn._generate import generate
-    from anyrnn._nn.layers import convert
+    from anyrnn._loops.fuse import fuse, report, revert
+    from anyrnn._nn.convert import convert
     from anyrnn._run.frozen import freeze
     from anyrnn._scan import scan
     from anyrnn._state.stateful import Stateful
@@ -41,7 +45,10 @@ else:
     _HOMES = {
         "NotFusable": "_core.errors",
         "check": "_tools.check",
-        "convert": "_nn.layers",
+        "convert": "_nn.convert",
+        "fuse": "_loops.fuse",
+        "report": "_loops.fuse",
+        "revert": "_loops.fuse",
         "explain": "_tools.explain",
         "export_onnx": "_tools.onnx.export",
         "scan": "_scan",

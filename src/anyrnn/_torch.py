@@ -71,6 +71,8 @@ TorchDispatchMode: Any = _needed("torch.utils._python_dispatch:TorchDispatchMode
 # Runs one of torch's Python functions so that a function mode sees the ops inside it. Older versions lack it.
 redispatch = optional("torch.overrides:redispatch_function")
 
+scripting = getattr(torch.jit, "_recursive", None)
+
 # torch.func.
 without_functorch = _needed("torch._C:_DisableFuncTorch", contextlib.nullcontext)
 transform_stack = _needed("torch._C:_functorch.get_interpreter_stack", _always(None))

@@ -23,6 +23,8 @@ class StepSpec(NamedTuple):
     keeps_places: bool = False
     # The call has a single row, which holds a whole batch.
     is_one_row: bool = False
+    # The positions of inputs in which all rows are the same, so that the cell may take the first for all.
+    shared: tuple[int, ...] = ()
 
     def input_names(self) -> list[str]:
         return trees.paths(self.x, "x") + trees.paths(self.context, "context")

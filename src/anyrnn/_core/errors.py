@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import sys
+import types
 import warnings
 from typing import Any
 
@@ -62,9 +63,18 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
-def warn(message: str) -> None:
-    level = 1
-    frame = sys._getframe()
+def _caller() -> tuple[types.FrameType, int]:
+    """The nearest frame that is neither anyrnn's nor torch's, and how far up it is."""
+    level, frame = 1, sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith((PACKAGE, TORCH)):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
+    return frame, level
+
+
+def callers_line() -> str:
+    frame, _ = _caller()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=_caller()[1])

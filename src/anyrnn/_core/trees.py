@@ -6,7 +6,7 @@ which a state and the cell's next state need not share.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -180,6 +180,11 @@ def paths(structure: Structure, name: str) -> list[str]:
 
 def keys_of(structure: Structure) -> Iterable[Any]:
     return structure.keys if issubclass(structure.kind, dict) else range(len(structure.children))
+
+
+def flat(leaves: Sequence[Tensor]) -> Structure:
+    """That of a tuple of them, or of None if there are none."""
+    return Structure(tuple, (), (LEAF,) * len(leaves)) if leaves else NOTHING
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -4,13 +4,14 @@ A call that torch's layer would take goes to that layer's own `forward`, unless 
 faster. Bad arguments take the same way, and so get torch's errors. Only a packed call is checked here first.
 """
 
+import abc
 import functools
-from typing import Any, TypeVar
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import get_worker_info
 
@@ -19,19 +20,36 @@ from anyrnn._batch.packed import is_unpadded
 from anyrnn._cell.stock import STOCK_FORWARDS, advance, has_hooks, state_sizes, weights_of
 from anyrnn._compiler.ir import HALVES
 from anyrnn._core.devices import CPU
-from anyrnn._core.errors import NotFusable
+from anyrnn._core.errors import NotFusable, callers_line
 from anyrnn._core.modes import PLAIN, autocast_dtype, find_obstacle, transforms
 from anyrnn._core.no_dynamo import break_graph, no_dynamo
 from anyrnn._graph.export import is_recording
 from anyrnn._nn.batch import read_batch, read_state
 from anyrnn._nn.packing import prefers_packing, run_packed, run_pieces
 from anyrnn._nn.stack import run_stack, scan_directions
-from anyrnn._run import route
+from anyrnn._run import execute, route
 from anyrnn._scan import scan
-from anyrnn._torch import in_forward_mode, in_transform, is_tracing
+from anyrnn._torch import in_forward_mode, in_transform, is_tracing, scripting
 
 
-class _Layer(nn.RNNBase):
+def original_of(kind: type) -> Any:
+    return vars(kind).get("_original", kind)
+
+
+class LikeOriginal(abc.ABCMeta):
+    """A class that equals the one it stands for, so that tools which look a layer up by its class find it."""
+
+    def __eq__(cls, other: object) -> bool:
+        return isinstance(other, type) and original_of(cls) is original_of(other)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(original_of(cls))
+
+    # Those of `ABCMeta` remember classes by equality. It is a base only so that layers mix with abstract classes.
+    __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__  # type: ignore[assignment]
+
+
+class _Layer(nn.RNNBase, metaclass=LikeOriginal):
     def forward(
         self, input: Any, hx: Any = None, *nones: None, lengths: Any = None, mask: Any = None, starts: Any = None
     ) -> tuple[Any, Any]:
@@ -44,21 +62,21 @@ class _Layer(nn.RNNBase):
         )
         return result
 
-    def __prepare_scriptable__(self) -> nn.Module:
-        """torch.jit.script compiles torch's layer in its place, with the same attributes."""
-        stock = next((stock for stock, ours in REPLACEMENTS.items() if type(self) is ours), None)
-        if stock is None:
-            return self
-        twin: nn.Module = object.__new__(stock)
-        twin.__dict__ = self.__dict__
-        return twin
-
 
 STOCK_FORWARDS.add(_Layer.forward)
 
 
+_TORCHS = "reference", "torch's own layer is as fast on this call, or is the only one that takes it"
+_uses: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
+
+
+def uses_of(layer: nn.Module) -> list[Any] | None:
+    """Where it was first called, the backend and reason of its last call, and the number of calls."""
+    return _uses.get(layer) if isinstance(layer, _Layer) else None
+
+
 def _forward(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> Any:
-    result = None
+    result, execute.last.way = None, _TORCHS
     plain = lengths is None and mask is None and starts is None
     if is_recording() and _is_for_op(layer, input, lengths, mask, starts):
         result = _as_ops(layer, input, hx, lengths, mask, starts)
@@ -75,6 +93,8 @@ def _forward(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts
         result = _as_one_node(layer, input, hx, lengths=lengths, mask=mask, starts=starts)
     elif not plain or (isinstance(input, Tensor) and input.is_nested):
         result = _beyond_torch(layer, input, hx, lengths, mask, starts)
+    use = _uses.get(layer) or _uses.setdefault(layer, [callers_line(), *_TORCHS, 0])
+    use[1:] = *execute.last.way, use[3] + 1
     return super(_Layer, layer).forward(input, hx) if result is None else result
 
 
@@ -149,7 +169,7 @@ class LSTM(_Layer, nn.LSTM):
     (torch.Size([10, 3, 16]), torch.Size([2, 3, 8]))
     """
 
-    __module__ = "anyrnn.nn"
+    __module__, _original = "anyrnn.nn", nn.LSTM
 
 
 class GRU(_Layer, nn.GRU):
@@ -161,7 +181,7 @@ class GRU(_Layer, nn.GRU):
     (torch.Size([10, 3, 16]), torch.Size([1, 3, 16]))
     """
 
-    __module__ = "anyrnn.nn"
+    __module__, _original = "anyrnn.nn", nn.GRU
 
 
 class RNN(_Layer, nn.RNN):
@@ -173,10 +193,32 @@ class RNN(_Layer, nn.RNN):
     True
     """
 
-    __module__ = "anyrnn.nn"
+    __module__, _original = "anyrnn.nn", nn.RNN
 
 
 REPLACEMENTS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
+
+
+def _script_as_torchs(create: Any) -> Any:
+    """torch.jit.script can compile only torch's own classes, so the layers have those for as long as it looks."""
+
+    @functools.wraps(create)
+    def create_script_module(model: Any, *args: Any, **kwargs: Any) -> Any:
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        layers = [(module, type(module)) for module in modules if isinstance(module, _Layer)]
+        try:
+            for layer, kind in layers:
+                layer.__class__ = original_of(kind)
+            return create(model, *args, **kwargs)
+        finally:
+            for layer, kind in layers:
+                layer.__class__ = kind
+
+    return create_script_module
+
+
+if hasattr(scripting, "create_script_module"):
+    scripting.create_script_module = _script_as_torchs(scripting.create_script_module)
 
 
 def _check_packed(layer: nn.RNNBase, input: PackedSequence, hx: Any) -> None:
@@ -253,29 +295,3 @@ def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, s
         if grid.counts().any():
             return batch.as_given(*run_pieces(layer, forward, batch.x, batch.state, grid))
     return batch.as_given(*scan_directions(layer, weights or _weights(layer), batch.x, batch.state, "auto", **flags))
-
-
-_Model = TypeVar("_Model", bound=nn.Module)
-
-
-def convert(model: _Model) -> _Model:
-    """Turns each `torch.nn.LSTM`, `GRU` and `RNN` in the model into anyrnn's, in place, and returns the model.
-
-    >>> import torch, anyrnn
-    >>> model = torch.nn.ModuleDict({"encoder": torch.nn.GRU(4, 16, bidirectional=True)})
-    >>> optimizer = torch.optim.Adam(model.parameters())
-    >>> type(anyrnn.convert(model)["encoder"])
-    <class 'anyrnn.nn.GRU'>
-
-    Only a layer's class changes, so its parameters, hooks, parametrizations and every reference to it stay valid.
-    A subclass of your own is left as it is: derive it from anyrnn's layer instead.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}")
-    for module in model.modules():
-        if replacement := REPLACEMENTS.get(parametrize.type_before_parametrizations(module)):
-            if parametrize.is_parametrized(module):
-                # Its weights are properties of a class that torch made for it, and that its copies share.
-                replacement = type(type(module).__name__, (replacement,), dict(vars(type(module))))
-            module.__class__ = replacement
-    return model

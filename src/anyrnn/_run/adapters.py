@@ -18,7 +18,7 @@ from anyrnn._cell.function import FunctionCell, kind_of, name_of
 from anyrnn._cell.step import StepResult, StepSpec, take_step
 from anyrnn._core import trees
 from anyrnn._core.errors import NotFusable
-from anyrnn._core.trees import LEAF, NOTHING, Structure
+from anyrnn._core.trees import LEAF, Structure
 from anyrnn._run.arguments import Call
 from anyrnn._watch.attributes import Attribute, shapes_of
 
@@ -31,16 +31,12 @@ class Adapted(NamedTuple):
     carried: int = 0  # so many of the state's leaves, the last, are attributes, which no flag acts on
 
     def then(self, cell: "Adapter", operands: Operands, finish: Finish, **changes: Any) -> "Adapted":
-        form = StepSpec(_flat(operands.sequences), _flat(operands.constants), _flat(operands.state))
+        form = StepSpec(trees.flat(operands.sequences), trees.flat(operands.constants), trees.flat(operands.state))
         form = form._replace(is_one_row=isinstance(cell, _OneRow))
         call = dataclasses.replace(
             self.call, cell=cell, form=form, operands=operands, guard=None, record=None, **changes
         )
         return self._replace(call=call, finish=lambda stepped: self.finish(finish(stepped)))
-
-
-def _flat(leaves: Sequence[Tensor]) -> Structure:
-    return Structure(tuple, (), (LEAF,) * len(leaves)) if leaves else NOTHING
 
 
 class Adapter(FunctionCell):

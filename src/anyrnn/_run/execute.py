@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import threading
 
 import numpy as np
 import torch
@@ -32,11 +33,14 @@ from anyrnn._run.transforms import run_transformed
 from anyrnn._torch import in_transform
 from anyrnn._trace.cache import notes_on
 from anyrnn._trace.capture import Capture
+from anyrnn._watch.decode import AsRecorded
 from anyrnn._watch.observe import AsCalled
 from anyrnn._watch.places import must_keep_places
 
 # After a kernel's check has failed, so many calls take the loop.
 PAUSE_CALLS = 16
+
+last = threading.local()  # `way`: the backend of this thread's last call, and the reason
 
 
 def run(call: Call, backend: str) -> StepResult:
@@ -45,6 +49,7 @@ def run(call: Call, backend: str) -> StepResult:
 
 def run_route(route: Route, backend: str) -> StepResult:
     stepped, route = _follow(route, backend)
+    last.way = route.executor.core.name if route.executor else "reference", route.reason
     if get_worker_info() and any(leaf.requires_grad for leaf in stepped.outputs + stepped.state):
         require_outside_worker()
     # Only now, because a call with wrong arguments is not fusable either, and deserves its error alone.
@@ -60,6 +65,12 @@ def run_route(route: Route, backend: str) -> StepResult:
 
 def run_quietly(call: Call, backend: str) -> StepResult:
     return _follow(choose(call, backend), backend)[0]
+
+
+def run_compiled(route: Route) -> StepResult:
+    """Raises `OtherBranch` if a check fails."""
+    stepped = _run_compiled(route)
+    return route.finish(stepped) if route.finish else stepped
 
 
 def _warn_once(cell: nn.Module, message: str) -> None:
@@ -85,12 +96,12 @@ def _follow(route: Route, backend: str) -> tuple[StepResult, Route]:
         device = route.executor.program.device
         draws = get_draws(device) if route.executor.noise else None
         try:
-            stepped = _run_compiled(route)
+            stepped = run_compiled(route)
         except OtherBranch:
             if draws is not None:
                 set_draws(device, draws)
         else:
-            return _validated(route.finish(stepped) if route.finish else stepped, call), route
+            return _validated(stepped, call), route
         return _after_other_branch(route, backend)
     else:
         with mappable():
@@ -138,7 +149,7 @@ def _run_compiled(route: Route) -> StepResult:
     return StepResult(results[:count], capture.output_structure, results[count:])
 
 
-def _run_again(called: AsCalled, capture: Capture, owner: nn.Module, given: CallTensors) -> list[Tensor]:
+def _run_again(called: AsCalled | AsRecorded, capture: Capture, owner: nn.Module, given: CallTensors) -> list[Tensor]:
     layout, weights, operands = given
     form, name = capture.signature.form, name_of(owner)
     with (

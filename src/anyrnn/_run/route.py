@@ -38,6 +38,7 @@ from anyrnn._trace.cache import CALLS_PER_RETRACE, notes_on
 from anyrnn._trace.capture import Capture
 from anyrnn._trace.trace import TAKES_COMPLEX
 from anyrnn._watch.attributes import Attribute, shapes_of
+from anyrnn._watch.decode import AsRecorded
 from anyrnn._watch.derived import with_weights_derived
 from anyrnn._watch.observe import AsCalled
 from anyrnn._watch.probe import check_fit
@@ -51,6 +52,10 @@ LOOP_IS_FASTER = "it has no kernels, and the staged backend would compute its la
 
 # A launch at every step costs about what so many ops do in the loop.
 MIN_OPS_FOR_STEPWISE = 30
+# To run an op in a loop costs about what so many multiply-adds do.
+WORK_PER_OP = 400_000
+# To make a scan of a loop costs about what so many of its steps do, and so many ops more.
+OVERHEAD_STEPS, OVERHEAD_OPS = 6, 400
 # Of the elements of a step that the staged backend may pass through a function twice.
 MAX_RECOMPUTED = 1 << 14
 # A call within both of these, on more bytes of matrices than the third, reads them in place through torch.
@@ -68,7 +73,7 @@ class Route(NamedTuple):
     capture: Capture | None = None
     record: Record | None = None
     weights: Sequence[Tensor] = ()
-    called: AsCalled | None = None  # where there will be a backward
+    called: AsCalled | AsRecorded | None = None  # where there will be a backward
     is_fault: bool = False  # the reason is that kernels failed their check
     finish: Finish | None = None  # gives the results of `original`, which `call` has been adapted from
     original: Call | None = None
@@ -209,6 +214,25 @@ def _rewritten(call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = Tr
     if _share_memory(route.weights, [each.table[each.key] for each in attributes if each.in_place]):
         raise NotFusable("a tensor that it writes to has a second name")
     return route._replace(finish=adapted.finish, original=call)
+
+
+def route_for_loop(call: Call, on_real_parts: bool, as_one_row: bool) -> Route:
+    """For `fuse`, which has the loop itself to go back to. Raises `NotFusable` where that is as fast."""
+    route = _rewritten(call, "any", _Rewrite(on_real_parts, (), as_one_row))
+    assert route.executor and route.capture and route.record
+    executor, rows, ops = route.executor, route.call.layout.rows, len(route.record.log.ops)
+    if executor.shared_noise or (as_one_row and executor.program.device != CPU):
+        raise NotFusable("its rows are not independent")
+    work, threads = route.capture.extents(work_per_token(executor.program.forward)) * rows, torch.get_num_threads()
+    share_lost = 1 / 4 if route.reason else 1 / min(rows, threads) - 1 / threads
+    if executor.program.device == CPU and work * share_lost > ops * WORK_PER_OP:
+        raise NotFusable(route.reason or "its steps are large, and have fewer independent rows than there are threads")
+    return route
+
+
+def repays_a_scan(steps: int, ops: int) -> bool:
+    """For a part of a loop."""
+    return (steps - OVERHEAD_STEPS) * ops * (3 if torch.is_grad_enabled() else 1) > OVERHEAD_OPS
 
 
 def _share_memory(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

@@ -236,7 +236,7 @@ def _capture(
         outputs=traced.output_specs,
         differentiable=signature.differentiable,
         autocast=signature.autocast is not None,
-        frozen=signature.frozen,
+        frozen=signature.frozen and not first.derived,
     )
     parts = first.output_structure, first.tensors_read, first.derived, multiples, tuple(free), first.has_respelled
     made = Capture(Program(traced.graph, step, interface), given, *parts, extents=extents)

@@ -54,6 +54,12 @@ class Examples(NamedTuple):
 
     def step(self, count: int, signed: bool = False) -> list[list[Tensor]]:
         """The inputs and the state."""
+        inputs, state = self._rows(count, signed)
+        for at in self.signature.form.shared:
+            inputs[at] = inputs[at][[0] * count]
+        return [inputs, state]
+
+    def _rows(self, count: int, signed: bool) -> list[list[Tensor]]:
         groups = self.signature.inputs, self.signature.state
         if self.real is None:
             return [[self.sampler.rows(spec, count, signed) for spec in specs] for specs in groups]

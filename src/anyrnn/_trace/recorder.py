@@ -297,7 +297,7 @@ def _is_shorthand(func: Any) -> bool:
 _LAYERS = os.path.join(TORCH, "nn", "modules") + os.sep
 _NOT_THE_USERS = (
     TORCH,
-    *(os.path.join(PACKAGE, part, "") for part in ("_trace", "_watch", "_cell", "_core", "_graph")),
+    *(os.path.join(PACKAGE, part, "") for part in ("_trace", "_watch", "_cell", "_core", "_graph", "_loops")),
 )
 # The frames that call the cell. Others of anyrnn's, such as modes, stand between the cell and its ops.
 _CALLERS = tuple(

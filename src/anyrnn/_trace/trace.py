@@ -203,6 +203,7 @@ class _Tracer:
             self.input("state", position, spec, signature.differentiable and spec.dtype.is_floating_point)
             for position, spec in enumerate(signature.state)
         ]
+        self._batch.alike.update(self._nodes([inputs[at] for at in form.shared]))
         # The cell may work on these in place.
         given = [[leaf.clone() for leaf in leaves] for leaves in (inputs, state)]
         interceptor.give(given[0] + given[1])

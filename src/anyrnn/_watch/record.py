@@ -160,6 +160,9 @@ class Recording(TorchFunctionMode):
             self.made.append(tensor)
             self._makers.append(maker)
 
+    def has_made(self, tensor: Tensor) -> bool:
+        return self._codes.get(id(tensor), -1) >= 0
+
     def release(self) -> None:
         """Lets go of the step's tensors, once it has ended."""
         self.made, self._kept, self._codes, self.calls = [], [], {}, None
@@ -343,8 +346,8 @@ class Recording(TorchFunctionMode):
             except WriteRefused as refusal:
                 args, kwargs = self._with_copies_of(refusal.args[0], args, kwargs)
         # An op such as `gru_cell` writes only to tensors of its own.
-        writes = bool(guard.written) and not {*map(_memory_of, guard.written)}.isdisjoint(
-            map(_memory_of, tensors_in((args, kwargs)))
+        writes = bool(guard.written) and not {*map(memory_of, guard.written)}.isdisjoint(
+            map(memory_of, tensors_in((args, kwargs)))
         )
         if guard.drawn:
             self.log.drawing[len(self.log.ops)] = guard.drawn
@@ -357,14 +360,14 @@ class Recording(TorchFunctionMode):
         return result
 
     def _is_outside(self, tensor: Tensor) -> bool:
-        return _memory_of(tensor) in map(_memory_of, self.log.weights)
+        return memory_of(tensor) in map(memory_of, self.log.weights)
 
     def _with_copies_of(self, target: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-        memory, copies = _memory_of(target), list[Tensor]()
-        self.log.written += [weight for weight in self.log.weights if _memory_of(weight) == memory]
+        memory, copies = memory_of(target), list[Tensor]()
+        self.log.written += [weight for weight in self.log.weights if memory_of(weight) == memory]
 
         def copied(value: Any) -> Any:
-            if not isinstance(value, Tensor) or _memory_of(value) != memory:
+            if not isinstance(value, Tensor) or memory_of(value) != memory:
                 return value
             copies.append(self._swaps.setdefault(id(value), value.clone()))
             return copies[-1]
@@ -465,7 +468,7 @@ def _is_composed(func: FunctionType) -> bool:
     return not (func.__module__ or "torch._tensor").startswith(("torch._tensor", "torch.autograd", "torch._C"))
 
 
-def _memory_of(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     with without_torch_function():
         tensor = torch.func.debug_unwrap(tensor)
         return int(tensor.untyped_storage()._cdata) if has_storage(tensor) else id(tensor)

@@ -108,7 +108,7 @@ def is_followed(module_name: str | None) -> bool:
     return name.partition(".")[0] not in _UNFOLLOWED
 
 
-def _is_standard(module_name: str | None, path: str) -> bool:
+def is_standard(module_name: str | None, path: str) -> bool:
     """A user's own `code.py` may shadow the standard library's."""
     name = module_name or ""
     is_listed = name.partition(".")[0] in sys.stdlib_module_names and path.startswith(("<", sys.base_prefix))
@@ -129,26 +129,37 @@ def _is_output(function: Any) -> bool:
 
 @contextlib.contextmanager
 def on_each_call(
-    notice: Callable[[types.FrameType], None], notice_reseeding: Callable[[], None], notice_output: Callable[[], None]
+    notice: Callable[[types.FrameType], None],
+    notice_reseeding: Callable[[], None],
+    notice_output: Callable[[], None],
+    vet: Callable[[Any], None] | None,
 ) -> Iterator[None]:
-    """Shows this thread's new frames before they run. A profiler cannot be put back once replaced, but a tracer can."""
+    """Shows this thread's new frames before they run. A profiler cannot be put back once replaced, but a tracer can.
+
+    `vet` is shown each built-in function that those frames call, and each frame of a library that is not followed.
+    """
 
     shown: set[int] = set()
 
     def hook(frame: types.FrameType, event: str, function: Any) -> None:
-        if event == "c_call" and id(frame.f_code) in shown and _is_output(function):
-            notice_output()
+        if event == "c_call" and id(frame.f_code) in shown:
+            if _is_output(function):
+                notice_output()
+            if vet:
+                vet(function)
         if event != "call":
             return
         if frame.f_code is logging.Logger._log.__code__ and id(_callers_code(frame)) in shown:
             notice_output()
         name = frame.f_globals.get("__name__")
         if not is_followed(name):
+            if vet and frame.f_back and id(frame.f_back.f_code) in shown:
+                vet(frame)
             if frame.f_code.co_name in RESEEDING and id(_callers_code(frame)) in shown:
                 notice_reseeding()
             return
         # Torch and anyrnn use the standard library too.
-        if _is_standard(name, frame.f_code.co_filename) and not (frame.f_back and id(frame.f_back.f_code) in shown):
+        if is_standard(name, frame.f_code.co_filename) and not (frame.f_back and id(frame.f_back.f_code) in shown):
             return
         shown.add(id(frame.f_code))
         notice(frame)

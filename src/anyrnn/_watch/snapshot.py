@@ -294,7 +294,7 @@ class ObjectSnapshot:
         return hash(tuple([setting for setting in self.settings if type(setting) is not float]))
 
     @contextlib.contextmanager
-    def learning(self, may_print: bool = True) -> Iterator[None]:
+    def learning(self, may_print: bool = True, vet: Callable[[Any], None] | None = None) -> Iterator[None]:
         """Slower, but sees code that has not run before, and objects that only names built at run time reach."""
         met: set[int] = set()
 
@@ -329,10 +329,16 @@ class ObjectSnapshot:
         self._searching = True
         self._walk()
         try:
-            with on_each_call(notice, notice_reseeding, notice_output):
+            with on_each_call(notice, notice_reseeding, notice_output, vet):
                 yield
         finally:
             self._searching = False
+
+    def no_longer_reached(self, holders: list[Holder]) -> list[Holder]:
+        self._walk()
+        holds = [(holder, holder.value if holder.owner is None else holder.owner) for holder in holders]
+        is_named = (Kind.NAMES, Kind.CLASS, Kind.CELL)
+        return [holder for holder, owner in holds if holder.kind not in is_named and id(owner) not in self._origins]
 
     def origin_of(self, value: Any) -> tuple[Any, Any]:
         """What holds it, and under which key."""

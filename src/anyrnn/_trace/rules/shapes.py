@@ -83,6 +83,8 @@ def slice_(
 
 @rule("select", structural=True)
 def select(out: Result, x: Traced, dim: int, index: int) -> Traced:
+    if dim == x.axis == 0 and x.node in x.batch.alike:  # each row has the value, but the tensor has no axis for them
+        return Traced(x.batch, x.node, x.shape[1:], None)
     return x.slice(dim, index, index + 1 or None).reshape(out.shape)
 
 

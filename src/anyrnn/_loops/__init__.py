@@ -1,0 +1,1 @@
+"""`fuse`: the Python loops that people already have become scans."""

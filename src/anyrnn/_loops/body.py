@@ -1,0 +1,389 @@
+"""Runs a loop's body once, for all the steps of a span, on stand-ins for the tensors that enter a step.
+
+Each such tensor has a *label*, and whoever runs the body provides the tensor for it. The same run thus serves to find
+out what the body does, and as the cell of a scan.
+"""
+
+import math
+import sys
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from anyrnn._core.trees import mapped
+from anyrnn._loops.items import Column, Items
+from anyrnn._loops.places import Path, Place, Unreadable, leaves_of, rebuilt
+from anyrnn._loops.tracks import Access, Slot, Track, as_columns, plain, positions_in, read_access, varies
+from anyrnn._loops.varying import Span, Unfusable, Varying, lifted
+from anyrnn._torch import without_torch_function
+from anyrnn._trace.recorder import is_users
+from anyrnn._watch.record import QUERIES
+
+MAX_OPS = 2000
+# A narrow slice of a buffer that the loop writes to is taken position by position, so that it can read earlier steps.
+MAX_WINDOW = 32
+
+Label = tuple[Any, ...]
+Provide = Callable[[Label, Callable[[], Tensor]], Tensor]  # the function gives the first step's own tensor
+
+_ASKS_AUTOGRAD = (Tensor.requires_grad.__get__, Tensor.grad_fn.__get__)  # type: ignore[attr-defined, union-attr]
+_DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_LITERALS = (torch.tensor, torch.as_tensor, torch.scalar_tensor, Tensor.new_tensor)
+_FILLS = (torch.full, torch.full_like, Tensor.new_full)
+_running = threading.local()
+
+
+@dataclass
+class Guess:
+    """How a step changes Python's objects. Trials refine it until one does just that."""
+
+    places: dict[Hashable, Place] = field(default_factory=dict)
+    counters: dict[Label, list[Any]] = field(default_factory=dict)  # a number in a place, as it enters each step
+    constants: set[Label] = field(default_factory=set)  # tensors in places that no step replaces
+    unreadable: set[Hashable] = field(default_factory=set)  # of the places
+    altered: set[int] = field(default_factory=set)  # the ids of tensors that are written to in place
+    # By id, the lists that it writes to: how much each grows in a step, and where it is held.
+    lists: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
+    list_places: list[tuple[Place, int]] = field(default_factory=list)
+    needs_grad: set[Label] = field(default_factory=set)
+    overwrites: dict[int, bool] = field(default_factory=dict)  # by the number of a write: it needs no broadcast
+
+
+class Wrong(BaseException):
+    """The guess was, and has been mended."""
+
+
+class Body(TorchFunctionMode):
+    def __init__(self, guess: Guess, span: Span, provide: Provide, is_outside: Callable[[Tensor], bool]) -> None:
+        super().__init__()
+        self.guess, self.span, self._provide, self._is_outside = guess, span, provide, is_outside
+        self.slots: dict[int, Slot] = {}
+        self.numbers: dict[Label, tuple[list[Any], torch.dtype]] = {}  # that have met a tensor
+        self.entered: dict[Hashable, Any] = {}  # what each place has been given
+        self.lists = {at: WrittenList(self, *pair) for at, pair in guess.lists.items()}
+        self.swaps: dict[int, Tensor] = {}  # what ops get in place of a tensor, by its id
+        self.shapes: dict[int, Callable[[torch.Size], torch.Size]] = {}  # and what its shape is said to be
+        self._earlier: list[tuple[Place, Any]] = []
+        self.altered: dict[int, Tensor] = {}  # those of the guess that it has met
+        self.asked: set[int] = set()  # the ids of tensors whose shapes it has read
+        self.windows: list[Tensor] = []  # copies that stand for views
+        self.is_double, self.ops, self._writes = False, 0, 0
+
+    def run(self, function: Callable[[Any], Any], items: Items | None) -> None:
+        """The caller must `restore` the places, and set back whatever else the step has changed."""
+        guess = self.guess
+        self._earlier = [(place, place.get()) for place in [*guess.places.values(), *(p for p, _ in guess.list_places)]]
+        for at, place in guess.places.items():
+            self.entered[at] = Unreadable(place.name) if at in guess.unreadable else self._entering(at, place.get())
+            place.set(self.entered[at])
+        for place, at in guess.list_places:
+            place.set(self.lists[at])
+        item, earlier = None if items is None else self._item(items), getattr(_running, "body", None)
+        _running.body = self
+        try:
+            with self:
+                if function(item):
+                    raise Unfusable("it ends at once")
+        finally:
+            _running.body = earlier
+
+    def restore(self) -> None:
+        for place, value in self._earlier:
+            place.set(value)
+        for written in self.lists.values():
+            del written.body  # or the two would keep each other, and their tensors, until the next collection
+
+    def _entering(self, at: Hashable, value: Any) -> Any:
+        new = {}
+        for path, leaf in leaves_of(value).items():
+            if (label := ("place", at, path)) in self.guess.counters:
+                new[path] = Varying(self.guess.counters[label], self.span)
+            elif isinstance(leaf, Tensor) and label not in self.guess.constants:
+                new[path] = self._provide(label, lambda leaf=leaf: leaf)  # type: ignore[misc]
+        return rebuilt(value, new, copies=True)
+
+    def _item(self, items: Items) -> Any:
+        if not isinstance(items, Column):
+            return tuple(map(self._item, items))
+        positions = list(items.positions[: self.span.steps + 1])
+        if isinstance(items.source, np.ndarray):
+            return lifted(items.source.__getitem__, Varying(positions, self.span))
+        if id(items.source) in self.lists:
+            raise Unfusable("it changes the list that it goes through")
+        return Varying(positions, self.span) if items.source is None else self.read(Track(items.source), positions)
+
+    def slot(self, track: Track, positions: list[int], width: int | None = None) -> Slot:
+        slot = Slot(track, positions[: self.span.steps + 1], width)
+        for known in self.slots.values():
+            if (known.track.key, known.width) == (track.key, width):
+                steps = self.span.steps
+                if known.positions[:steps] == positions[:steps]:
+                    return known
+        self.slots[len(self.slots)] = slot
+        return slot
+
+    def label_of(self, slot: Slot, path: Path) -> Label:
+        return "slot", next(at for at, known in self.slots.items() if known is slot), path
+
+    def read(self, track: Track, positions: list[int], width: int | None = None) -> Any:
+        slot = self.slot(track, positions, width)
+        if slot.value is not None or slot.is_written:
+            return slot.value
+        if track.is_tensor:
+            slot.value = self._provide(self.label_of(slot, ()), lambda: slot.at(positions[0]))
+            return slot.value
+        first = track.source[positions[0]]
+        leaves = leaves_of(first) if id(track.source) in self.lists else as_columns(slot, self.span)
+        for path, leaf in leaves.items():
+            if isinstance(leaf, Tensor):
+                leaves[path] = self._provide(self.label_of(slot, path), lambda leaf=leaf: leaf)  # type: ignore[misc]
+            elif id(track.source) in self.lists:
+                raise Unfusable("it reads back from a list what is not a tensor")
+        slot.value = rebuilt(first, leaves, copies=True)
+        return slot.value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in QUERIES:
+            return self._query(func, args, kwargs or {}, is_users(sys._getframe(1)))
+        self.ops += 1
+        if self.ops > MAX_OPS or func in _DIFFERENTIATES:
+            raise Unfusable("it calls backward" if func in _DIFFERENTIATES else f"a step has over {MAX_OPS} ops")
+        if func in (Tensor.select, torch.select, Tensor.narrow, torch.narrow) and not kwargs and varies(args[2]):
+            part = args[2] if len(args) == 3 else slice(args[2], args[2] + args[3])
+            func, args = Tensor.__getitem__, (args[0], (*[slice(None)] * (args[1] % self._rank(args[0])), part))
+        if func is Tensor.__getitem__ or func is Tensor.__setitem__:
+            index = args[1] if type(args[1]) is tuple else (args[1],)
+            if any(map(varies, index)):
+                return self._index(args[0], index, *args[2:])
+            args = args[0], mapped(plain, args[1]), *args[2:]
+        if func in _LITERALS or func in _FILLS:
+            made = self._from_numbers(func, args, kwargs or {})
+            if made is not None:
+                return made
+        return func(*mapped(self._operand, args), **mapped(self._operand, kwargs or {}))
+
+    def _rank(self, tensor: Tensor) -> int:
+        with without_torch_function():
+            return tensor.dim()
+
+    def _query(self, func: Any, args: Any, kwargs: dict[str, Any], by_user: bool) -> Any:
+        if func in _ASKS_AUTOGRAD and by_user and torch.is_grad_enabled() and not self._is_outside(args[0]):
+            raise Unfusable("it asks whether a tensor requires grad")
+        if args and isinstance(args[0], Tensor):
+            self.asked.add(at := id(args[0]))
+            if at in self.shapes and func in (Tensor.shape.__get__, Tensor.size):  # type: ignore[attr-defined]
+                shape, axes = self.shapes[at](args[0].shape), [*args[1:], *kwargs.values()]
+                return shape[axes[0]] if axes else shape
+            args = self.swaps.get(at, args[0]), *args[1:]
+        return func(*map(plain, args), **kwargs)
+
+    def _operand(self, value: Any) -> Any:
+        if type(value) is Varying:
+            return value.values[0] if value.is_constant else self._as_tensor(value)
+        if not isinstance(value, Tensor):
+            return value
+        if (at := id(value)) in self.guess.altered and at not in self.altered:
+            self.altered[at], self.swaps[at] = value, self._provide(("altered", at), lambda: value)
+        return self.swaps.get(at, value)
+
+    def _as_tensor(self, number: Varying) -> Tensor:
+        """With no axes, which torch treats as it does a Python number."""
+        kinds = set(map(type, number.values))
+        dtype = torch.bool if kinds <= {bool, np.bool_} else torch.int64
+        if any(issubclass(kind, (float, np.floating)) for kind in kinds):
+            dtype = torch.float64 if self.is_double else torch.float32
+        label = "number", len(self.numbers)
+        self.numbers[label] = number.values, dtype
+        return self._provide(label, lambda: torch.tensor(number.values[0], dtype=dtype))
+
+    def _from_numbers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Torch would take the value of a tensor there."""
+        data = args[-1] if args else None
+        numbers = list(data) if func in _LITERALS and isinstance(data, (list, tuple)) else [data]
+        if not any(map(varies, numbers)):
+            return None
+        first = mapped(lambda leaf: leaf.values[0] if type(leaf) is Varying else leaf, data)
+        zeros = mapped(lambda leaf: type(leaf)(0), first)
+        like = func(*mapped(self._operand, args[:-1]), zeros, **kwargs)
+        parts = [torch.as_tensor(self._operand(number)).to(like.device, like.dtype) for number in numbers]
+        result: Tensor = like + (torch.stack(parts) if isinstance(data, (list, tuple)) else parts[0])
+        return result
+
+    def _index(self, source: Tensor, index: Sequence[Any], *written: Any) -> Any:
+        if not self._is_outside(source):
+            raise Unfusable("it indexes by the step a tensor that changes, or that is made in the loop")
+        with without_torch_function():
+            access = read_access(source, index, self.span)
+        access = access._replace(rest=mapped(self._operand, access.rest))
+        track, positions, width, rest = access
+        by_position = width == 1 or (width is not None and width <= MAX_WINDOW and id(source) in self.guess.altered)
+        if written:
+            return self._write(access, self._operand(written[0]), by_position)
+        if width is None or not by_position:
+            value = self.read(track, positions, width)
+        elif width == 1:
+            value = self.read(track, positions).unsqueeze(track.axis)
+        else:
+            parts = [self.read(track, [at + offset for at in positions]) for offset in range(width)]
+            value = torch.stack(parts, track.axis)
+            self.windows.append(value)
+        return value[rest] if rest else value
+
+    def _write(self, access: Access, value: Any, by_position: bool) -> None:
+        track, positions, width, rest = access
+        if id(track.source) not in self.guess.altered:
+            self.guess.altered.add(id(track.source))
+            raise Wrong
+        offsets = range(width or 1) if by_position else range(1)
+        slots = [self.slot(track, [at + k for at in positions], None if by_position else width) for k in offsets]
+        self._writes += 1
+        if self._writes not in self.guess.overwrites:
+            with without_torch_function():
+                shape = Slot(track, positions, width).at(positions[0]).shape
+                self.guess.overwrites[self._writes] = isinstance(value, Tensor) and not rest and value.shape == shape
+        if self.guess.overwrites[self._writes] and all(slot.value is None for slot in slots):
+            whole = value.to(track.source.device, track.source.dtype).clone()
+            for slot, part in zip(slots, whole.unbind(track.axis) if by_position else [whole]):
+                slot.value = part.clone() if by_position else part
+        elif len(slots) > 1:
+            raise Unfusable("it writes to a part of a slice that spans several positions")
+        else:
+            whole = self.read(track, slots[0].positions, slots[0].width)
+            (whole.unsqueeze(track.axis) if by_position else whole)[rest or ...] = value
+        for slot in slots:
+            slot.is_written = True
+
+
+class WrittenList:
+    """Stands for a list that the loop appends to or stores in. It does only what can be done for all steps at once."""
+
+    def __init__(self, body: Body, real: list[Any], growth: int) -> None:
+        self.body, self.real, self.growth, self.appended = body, real, growth, 0
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list
+
+    def lengths(self) -> list[int]:
+        first = len(self.real) + self.appended
+        return [first + step * self.growth for step in range(self.body.span.steps + 1)]
+
+    def append(self, value: Any) -> None:
+        if self.appended == self.growth:
+            self.body.guess.lists[id(self.real)] = self.real, self.growth + 1
+            raise Wrong
+        self._store(self.lengths(), value)
+        self.appended += 1
+
+    def extend(self, values: Any) -> "WrittenList":
+        for value in values:
+            self.append(value)
+        return self
+
+    __iadd__ = extend
+
+    def _store(self, positions: list[int], value: Any) -> None:
+        slot = self.body.slot(Track(self.real), positions)
+        slot.value, slot.is_written = value, True
+
+    def _positions(self, index: Any) -> list[int]:
+        if type(index) is slice:
+            raise Unfusable("it takes a slice of a list that it writes to")
+        return positions_in(index, self.lengths(), self.body.span)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.body.read(Track(self.real), self._positions(index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._store(self._positions(index), value)
+
+    def __bool__(self) -> bool:
+        return bool(Varying(self.lengths(), self.body.span))
+
+    def __len__(self) -> int:
+        return int(Varying(self.lengths(), self.body.span).constant("it needs the length of a list that grows"))
+
+    def __iter__(self) -> Any:
+        raise Unfusable("each step reads all of a list that it writes to")
+
+    __eq__ = __repr__ = __reversed__ = __contains__ = __iter__  # type: ignore[assignment]
+
+
+class _Indexed:
+    """A sequence that takes a `Varying` for an index."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __getitem__(self, index: Any) -> Any:
+        source, body = self.source, _running.body
+        if isinstance(source, (np.ndarray, range)):
+            parts = index if type(index) is tuple else (index,)
+            found = lifted(lambda *at: source[at if type(index) is tuple else at[0]], *parts)
+            return source[index] if found is NotImplemented else found
+        if type(index) is not Varying or index.is_constant:
+            return source[index]
+        return body.read(Track(source), positions_in(index, len(source), body.span))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        guess = _running.body.guess
+        if type(self.source) is list and varies(index) and id(self.source) not in guess.lists:
+            guess.lists[id(self.source)] = self.source, 0
+            raise Wrong
+        self.source[index] = value
+
+    def __delitem__(self, index: Any) -> None:
+        del self.source[index]
+
+
+class _Picked:
+    """`x[i]` of a tensor, where the next index follows at once. Both together may pick from a track."""
+
+    def __init__(self, source: Tensor, first: tuple[int, ...] | None = None) -> None:
+        self.source, self.first = source, first
+
+    def _whole(self, index: Any) -> tuple[Any, ...]:
+        return *(self.first or ()), *(index if type(index) is tuple else (index,))
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.first is None:
+            return _Picked(self.source, (index,)) if type(index) is int else self.source[index]
+        return self.source[self._whole(index)]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.source[self._whole(index)] = value
+
+
+class Helpers:
+    """What the rewritten copy of a body calls, where Python would ask a `Varying` for a single value."""
+
+    @staticmethod
+    def indexed(source: Any) -> Any:
+        return _Indexed(source) if type(source) in (list, tuple, range, np.ndarray) else source
+
+    @staticmethod
+    def indexed_twice(source: Any) -> Any:
+        return _Picked(source) if issubclass(type(source), Tensor) else Helpers.indexed(source)
+
+    @staticmethod
+    def called(function: Any) -> Any:
+        if function is len:
+            return _length
+        if function is not int and function is not float and getattr(function, "__self__", None) is not math:
+            return function
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            found = NotImplemented if kwargs else lifted(function, *args)
+            return function(*args, **kwargs) if found is NotImplemented else found
+
+        return call
+
+
+def _length(value: Any) -> Any:
+    return Varying(value.lengths(), value.body.span) if type(value) is WrittenList and value.growth else len(value)

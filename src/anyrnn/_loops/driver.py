@@ -1,0 +1,349 @@
+"""Runs one loop: it hands out the loop's own items, and in between takes as many steps as it can in a scan.
+
+The loop itself takes the step before each scan, which settles a first step that differs, and the step after it, which
+leaves all variables as they should be. Whatever goes wrong, it takes the rest too.
+"""
+
+import contextlib
+import itertools
+import sys
+import threading
+import types
+from collections.abc import Callable, Generator, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from anyrnn._cell.function import FunctionCell
+from anyrnn._compiler.ir import HALVES
+from anyrnn._core.compare import is_close
+from anyrnn._core.errors import NotFusable, OtherBranch, first_line, logger
+from anyrnn._core.generators import get_draws, set_draws
+from anyrnn._core.modes import in_backward, is_intercepted
+from anyrnn._core.trees import tensors_in
+from anyrnn._loops.body import Helpers
+from anyrnn._loops.items import Column, Items, count_of, items_of
+from anyrnn._loops.places import leaves_of
+from anyrnn._loops.plan import Plan, Results, commit, comparisons, make_plan
+from anyrnn._loops.rewrite import YIELDED, LoopCode, is_consumed_at_once
+from anyrnn._loops.rows import Rows, Scan, Scans, form_of, guesses
+from anyrnn._loops.survey import Before, Loop, survey
+from anyrnn._loops.varying import MIN_SPAN, NUMBERS, Unfusable
+from anyrnn._run.route import repays_a_scan
+from anyrnn._torch import in_autocast, top_saved_tensor_hooks
+from anyrnn._trace.cache import CALLS_PER_RETRACE, MAX_RETRACES, remember
+from anyrnn._watch.scope import scope_of
+
+MIN_STEPS = MIN_SPAN + 1
+# The loop itself takes so many steps of a new program, for comparison.
+COMPARED_STEPS = 3
+TOLERANCE, HALF_TOLERANCE = 2e-4, 5e-2
+# A loop that may end at any step is scanned in pieces, which double from the first size.
+FIRST_PIECE, LONGEST_PIECE = 32, 1 << 16
+MAX_RETRIES, MAX_PAUSE, MAX_KNOWN = 3, 1024, 64
+FEW_STEPS = f"it has fewer than {MIN_STEPS} steps"
+
+
+@dataclass
+class History:
+    """Of one loop, within one target."""
+
+    source: str
+    backend: str = "reference"
+    reason: str | None = None
+    calls: int = 0
+    is_shown: bool = False  # it may be a loop over time
+    refusals: int = 0  # in a row
+    pause: int = 0  # so many calls are not tried
+    last_steps: int = 0  # that the last call took
+    compiles_left: float = MAX_RETRACES
+    rows: dict[Hashable, Rows | None] = field(default_factory=dict)  # by the form of a plan
+    trusted: dict[Hashable, None] = field(default_factory=dict)
+
+    def refuse(self, reason: str) -> None:
+        self.backend, self.reason = "reference", reason
+        logger.debug("route of the loop at %s: as written, because %s", self.source, reason)
+
+
+class _Active(threading.local):
+    histories: "dict[Hashable, History] | None" = None  # of the target that is running
+    scans: int = 0  # that this thread has made of loops
+
+
+active = _Active()
+
+
+@contextlib.contextmanager
+def _inactive() -> Iterator[None]:
+    earlier, active.histories = active.histories, None
+    try:
+        yield
+    finally:
+        active.histories = earlier
+
+
+class Site(Helpers):
+    """What rewritten code calls at one of its loops."""
+
+    def __init__(self, code: LoopCode) -> None:
+        self.code, self._owner = code, None
+        self._yielded: dict[int, _Run] = {}  # by the id of the frame
+
+    def enter(self, body: Any, iterable: Any) -> Any:
+        if active.histories is None or not isinstance(iterable, (Tensor, *_ITERABLES)):
+            return iterable
+        if type(iterable) in (range, list, tuple) and len(iterable) < 2:
+            return iterable
+        if isinstance(iterable, Tensor) and (is_intercepted() or not iterable.dim()):
+            return iterable
+        iterator = iter(iterable)
+        items = items_of(iterator)
+        return iterator if items is None or not _may_be_steps(items) else self._begin(body, iterator, count_of(items))
+
+    def repeat(self, body: Any) -> Any:
+        endless = itertools.repeat(None)
+        return endless if active.histories is None else self._begin(body, endless, None)
+
+    def _begin(self, body: Any, iterator: Iterator[Any], steps: int | None) -> Iterator[Any]:
+        assert active.histories is not None
+        history = active.histories.get(self) or active.histories.setdefault(self, History(self.code.source))
+        history.calls += 1
+        if history.calls == 1:
+            history.is_shown = any(_holds_tensors(cell) for cell in body.__closure__ or ())
+        if steps is not None and steps < MIN_STEPS:
+            history.reason = history.reason if history.last_steps or history.refusals else FEW_STEPS
+        elif history.pause:
+            history.pause -= 1
+        elif is_intercepted() or in_backward() or top_saved_tensor_hooks(True):
+            history.refuse("it runs under a checkpoint, a transform or a tracer")
+        elif self.code.is_generator and not is_consumed_at_once(sys._getframe(2)):
+            history.refuse("its caller runs between its steps; pass the generator to list")
+        else:
+            return itertools.chain(_Run(self, history, body, iterator, steps is not None).steps(), iterator)
+        return iterator
+
+    def emit(self, value: Any) -> Any:
+        """What a step yields, behind all that a scan has left to yield."""
+        run = self._yielded.get(id(sys._getframe(1))) if self._yielded else None
+        return (value,) if run is None else run.emit(value)
+
+    def owner(self, body: Any) -> nn.Module:
+        """What warnings are about. It holds no variable."""
+        if self._owner is None:
+            self._owner = FunctionCell(body)  # type: ignore[assignment]
+            vars(self._owner).update(function=None, label=f"the loop at {self.code.source}")
+        assert self._owner is not None
+        return self._owner
+
+
+_ITERABLES = (range, list, tuple, zip, enumerate, reversed, type(iter(range(0))), type(reversed([])), type(iter(())))
+_ITERABLES += (type(iter([])), np.ndarray)  # type: ignore[assignment]
+
+
+def _may_be_steps(items: Items) -> bool:
+    """Unlike a list of layers, or of names."""
+    if not isinstance(items, Column):
+        return all(map(_may_be_steps, items))
+    if items.source is None or not items.positions:
+        return True
+    leaves = leaves_of(items.source[items.positions[0]]).values()
+    return any(isinstance(leaf, (Tensor, *NUMBERS)) and type(leaf) is not nn.Parameter for leaf in leaves)
+
+
+def _holds_tensors(cell: types.CellType) -> bool:
+    with contextlib.suppress(ValueError):
+        return isinstance(value := cell.cell_contents, (Tensor, nn.Module)) or bool(tensors_in(value))
+    return False
+
+
+class _Run:
+    def __init__(self, site: Site, history: History, body: Any, iterator: Iterator[Any], is_counted: bool) -> None:
+        self._site, self._history, self._iterator, self._is_counted = site, history, iterator, is_counted
+        self._body, self._taken, self._scanned = body, 0, 0
+        self._yielded: list[Any] = []
+        self._emitted = 0
+        ends_early = site.code.may_break
+        self._piece = max(history.last_steps + 2, FIRST_PIECE) if ends_early else sys.maxsize
+
+    def emit(self, value: Any) -> list[Any]:
+        self._yielded.append(value)
+        new, self._emitted = self._yielded[self._emitted :], len(self._yielded)
+        return new
+
+    def _loop(self) -> Loop:
+        body, code = self._body, self._site.code
+        cells = dict(zip(body.__code__.co_freevars, body.__closure__ or ()))
+        function: Any = types.FunctionType(body.__code__, body.__globals__, body.__name__, None, body.__closure__)
+        if code.emits:
+            closure = [types.CellType(self._yielded) if name == YIELDED else cell for name, cell in cells.items()]
+            function = types.FunctionType(body.__code__, body.__globals__, body.__name__, None, tuple(closure))
+        root = FunctionCell(function)
+        if id(body.__code__) not in scope_of(root).codes:
+            scope_of(root).add(body.__code__)
+        return Loop(function, root, {id(cells[name]) for name in code.temporaries if name in cells})
+
+    def _left(self) -> int:
+        return count_of(items_of(self._iterator) or Column(None, range(0))) if self._is_counted else sys.maxsize
+
+    def _take(self, steps: int) -> Iterator[Any]:
+        for item in itertools.islice(self._iterator, steps):
+            self._taken += 1
+            yield item
+
+    def steps(self) -> Iterator[Any]:
+        """The items of the steps that the loop is to take. When this ends, it takes all the rest."""
+        history, frame = self._history, id(sys._getframe(1))
+        self._site._yielded[frame] = self
+        try:
+            yield from self._steps(self._loop())
+            if len(self._yielded) > self._emitted:
+                yield from self._take(1)
+        finally:
+            del self._site._yielded[frame]
+            history.last_steps = self._taken + self._scanned if self._scanned else 0
+            history.refusals = 0 if self._scanned else history.refusals + 1
+            history.pause = min(1 << history.refusals, MAX_PAUSE) - 4 if history.refusals > 2 else 0
+
+    def _steps(self, loop: Loop) -> Iterator[Any]:
+        history, retries, least = self._history, 0, MIN_STEPS
+        history.reason = history.reason if history.backend != "reference" else FEW_STEPS
+        while self._left() >= least:
+            before, scans = Before(loop), active.scans
+            yield from self._take(1)
+            try:
+                if active.scans > scans:
+                    raise Unfusable("a loop inside it has been fused")
+                if not before.has_tensors():
+                    return
+                history.is_shown, loop.items = True, items_of(self._iterator) if self._is_counted else None
+                steps = min(self._left(), self._piece)
+                with _inactive():
+                    plan = make_plan(survey(loop, before.guess(steps), steps))
+                del before
+                if (yield from self._scan(loop, plan, steps)):
+                    least = MIN_STEPS
+                    if plan.steps + 1 == self._piece:
+                        self._piece = min(2 * self._piece, LONGEST_PIECE)
+                else:
+                    least = MIN_STEPS - COMPARED_STEPS - 1
+            except Unfusable as why:
+                reason, wait = why.reason, why.retry_after
+                if not self._scanned:
+                    history.refuse(reason)
+                if wait is None or (retries := retries + 1) > MAX_RETRIES:
+                    return
+            else:
+                continue
+            yield from self._take(max(wait - 1, 0))
+
+    def _scan(self, loop: Loop, plan: Plan, most: int) -> Generator[Any, None, bool]:
+        """False if it has only compared a new program with the loop."""
+        history, steps = self._history, plan.steps
+        is_cut_short = self._scanned or 2 * steps < min(most, self._left())
+        if is_cut_short and not repays_a_scan(steps, len(plan.trial.log.ops)):
+            raise Unfusable("what it does changes too often for a scan to repay", None if self._scanned else steps + 1)
+        scan = self._route(loop, plan, steps)
+        if (key := _trust_key(scan)) not in history.trusted:
+            if history.compiles_left < 1:
+                history.compiles_left += 1 / CALLS_PER_RETRACE
+                raise Unfusable("what it computes keeps changing between calls, and each change needs a new kernel")
+            history.compiles_left -= 1
+            yield from self._compare(loop, scan)
+            remember(history.trusted, key, None, MAX_KNOWN)
+            self._succeed(scan)
+            return False
+        while (results := _results(scan)) is None:
+            self._piece = steps = steps // 2
+            if steps < MIN_SPAN:
+                self._piece = FIRST_PIECE
+                raise Unfusable("a branch on its data does not go the same way at every step", 2 * steps + 1)
+            scan = self._route(loop, plan, steps)
+        commit(plan, results)
+        next(itertools.islice(self._iterator, steps, steps), None)
+        self._scanned += steps
+        self._succeed(scan)
+        return True
+
+    def _succeed(self, scan: Scan) -> None:
+        assert scan.route.executor is not None
+        self._history.backend, self._history.reason = scan.route.executor.core.name, scan.route.reason
+        active.scans += 1
+
+    def _route(self, loop: Loop, plan: Plan, steps: int) -> Scan:
+        known, form = self._history.rows, form_of(plan)
+        with _inactive():
+            scans = Scans(loop, self._site.owner(self._body), plan, steps)
+            if form in known:
+                with contextlib.suppress(NotFusable):
+                    return scans.on(known[form])
+            found = _search(scans, plan)
+        remember(known, form, found.rows, MAX_KNOWN)
+        return found
+
+    def _compare(self, loop: Loop, scan: Scan) -> Iterator[Any]:
+        plan, device = scan.plan, scan.route.call.operands.state[0].device
+        draws, short = get_draws(device), self._route(loop, plan, min(COMPARED_STEPS, plan.steps))
+        results, expected = _results(short), get_draws(device)
+        set_draws(device, draws)
+        if results is None:
+            raise Unfusable("a branch on its data does not go the same way at every step", COMPARED_STEPS)
+        yield from self._take(results.steps)
+        if get_draws(device) != expected or not all(itertools.starmap(_agree, comparisons(plan, results))):
+            raise Unfusable("a scan of it does not give what the loop gives", 1)
+
+
+def _search(scans: Scans, plan: Plan) -> Scan:
+    """Kernels on rows are best, and then kernels on the batch as one row."""
+    staged, refusal = None, None
+    for rows in itertools.chain(guesses(plan), [None]):
+        if staged and rows:
+            continue
+        try:
+            scan = scans.on(rows)
+        except NotFusable as why:
+            refusal = str(why)
+            continue
+        if scan.route.reason is None:
+            return scan
+        staged = scan
+    if staged is None:
+        raise Unfusable(refusal or "")
+    return staged
+
+
+def _trust_key(scan: Scan) -> Hashable:
+    route, plan = scan.route, scan.plan
+    assert route.capture and route.executor
+    # Which number an element draws depends on its place in memory.
+    originals = plan.trial.originals.values() if route.executor.noise else ()
+    orders = [tuple(sorted(range(tensor.dim()), key=tensor.stride)) for tensor in originals]
+    lags = [label[-1] for label in plan.aliases.values()]
+    return route.capture.program, scan.rows, *lags, *orders
+
+
+def _results(scan: Scan) -> Results | None:
+    """None if a check has failed."""
+    assert scan.route.executor is not None
+    device = scan.route.executor.program.device
+    draws = get_draws(device) if scan.route.executor.noise else None
+    try:
+        with _inactive():
+            return scan.run()
+    except (OtherBranch, IndexError, RuntimeError, ValueError) as error:
+        if draws is not None:
+            set_draws(device, draws)
+        if isinstance(error, OtherBranch):
+            return None
+        raise Unfusable(f"a step fails ({first_line(error)})") from None  # the loop will say where
+
+
+def _agree(ours: Any, theirs: Any) -> bool:
+    if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
+        return type(ours) is type(theirs) and bool(ours == theirs)
+    if (ours.shape, ours.dtype, ours.device) != (theirs.shape, theirs.dtype, theirs.device):
+        return False
+    with torch.no_grad():
+        return is_close(ours, theirs, HALF_TOLERANCE if ours.dtype in HALVES or in_autocast() else TOLERANCE, 1e-3)
