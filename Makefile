@@ -83,7 +83,7 @@ bench: $(VENV)/.installed
 
 bench-packages: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[packages]"
-	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/package_cells.txt
+	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/packages.txt
 	$(BIN)/python benchmarks/packages.py
 
 $(VENV)/emulated_cuda.so: tests/emulated_cuda.cpp $(VENV)/.installed-dev

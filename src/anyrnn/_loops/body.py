@@ -7,18 +7,18 @@ out what the body does, and as the cell of a scan.
 import math
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from anyrnn._core.trees import mapped
+from anyrnn._loops.guess import Guess, Label
 from anyrnn._loops.items import Column, Items
-from anyrnn._loops.places import Path, Place, Unreadable, leaves_of, rebuilt
+from anyrnn._loops.places import Path, Place, PlaceId, Unreadable, leaves_of, rebuilt
 from anyrnn._loops.tracks import Access, Slot, Track, as_columns, plain, positions_in, read_access, varies
 from anyrnn._loops.varying import Span, Unfusable, Varying, lifted
 from anyrnn._torch import without_torch_function
@@ -29,30 +29,16 @@ MAX_OPS = 2000
 # A narrow slice of a buffer that the loop writes to is taken position by position, so that it can read earlier steps.
 MAX_WINDOW = 32
 
-Label = tuple[Any, ...]
 Provide = Callable[[Label, Callable[[], Tensor]], Tensor]  # the function gives the first step's own tensor
 
 _ASKS_AUTOGRAD = (Tensor.requires_grad.__get__, Tensor.grad_fn.__get__)  # type: ignore[attr-defined, union-attr]
 _DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _LITERALS = (torch.tensor, torch.as_tensor, torch.scalar_tensor, Tensor.new_tensor)
 _FILLS = (torch.full, torch.full_like, Tensor.new_full)
+_NEW = (Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full, Tensor.new_tensor)
+_CASTS = (Tensor.to, Tensor.type_as)
+_PLAIN = (Tensor, nn.Parameter, int, float)
 _running = threading.local()
-
-
-@dataclass
-class Guess:
-    """How a step changes Python's objects. Trials refine it until one does just that."""
-
-    places: dict[Hashable, Place] = field(default_factory=dict)
-    counters: dict[Label, list[Any]] = field(default_factory=dict)  # a number in a place, as it enters each step
-    constants: set[Label] = field(default_factory=set)  # tensors in places that no step replaces
-    unreadable: set[Hashable] = field(default_factory=set)  # of the places
-    altered: set[int] = field(default_factory=set)  # the ids of tensors that are written to in place
-    # By id, the lists that it writes to: how much each grows in a step, and where it is held.
-    lists: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
-    list_places: list[tuple[Place, int]] = field(default_factory=list)
-    needs_grad: set[Label] = field(default_factory=set)
-    overwrites: dict[int, bool] = field(default_factory=dict)  # by the number of a write: it needs no broadcast
 
 
 class Wrong(BaseException):
@@ -65,13 +51,13 @@ class Body(TorchFunctionMode):
         self.guess, self.span, self._provide, self._is_outside = guess, span, provide, is_outside
         self.slots: dict[int, Slot] = {}
         self.numbers: dict[Label, tuple[list[Any], torch.dtype]] = {}  # that have met a tensor
-        self.entered: dict[Hashable, Any] = {}  # what each place has been given
+        self.entered: dict[PlaceId, Any] = {}  # what each place has been given
         self.lists = {at: WrittenList(self, *pair) for at, pair in guess.lists.items()}
         self.swaps: dict[int, Tensor] = {}  # what ops get in place of a tensor, by its id
         self.shapes: dict[int, Callable[[torch.Size], torch.Size]] = {}  # and what its shape is said to be
         self._earlier: list[tuple[Place, Any]] = []
         self.altered: dict[int, Tensor] = {}  # those of the guess that it has met
-        self.asked: set[int] = set()  # the ids of tensors whose shapes it has read
+        self.asked: dict[int, Tensor] = {}  # by id, those whose shapes it has read
         self.windows: list[Tensor] = []  # copies that stand for views
         self.is_double, self.ops, self._writes = False, 0, 0
 
@@ -99,7 +85,7 @@ class Body(TorchFunctionMode):
         for written in self.lists.values():
             del written.body  # or the two would keep each other, and their tensors, until the next collection
 
-    def _entering(self, at: Hashable, value: Any) -> Any:
+    def _entering(self, at: PlaceId, value: Any) -> Any:
         new = {}
         for path, leaf in leaves_of(value).items():
             if (label := ("place", at, path)) in self.guess.counters:
@@ -162,11 +148,23 @@ class Body(TorchFunctionMode):
             if any(map(varies, index)):
                 return self._index(args[0], index, *args[2:])
             args = args[0], mapped(plain, args[1]), *args[2:]
+        if func in _NEW or (func in _CASTS and len(args) == 2 and isinstance(args[1], Tensor)):
+            # Only its kind counts. As a weight, its shape would too, which may be that of the whole sequence.
+            with without_torch_function():
+                device, dtype = args[func in _CASTS].device, args[func in _CASTS].dtype
+            if func in _CASTS:
+                return self._operand(args[0]).to(device, dtype, **kwargs or {})
+            args = torch.empty((), dtype=dtype, device=device), *args[1:]
         if func in _LITERALS or func in _FILLS:
             made = self._from_numbers(func, args, kwargs or {})
             if made is not None:
                 return made
-        return func(*mapped(self._operand, args), **mapped(self._operand, kwargs or {}))
+        for value in args:  # most ops take plain tensors and numbers alone
+            if type(value) not in _PLAIN or id(value) in self.swaps or id(value) in self.guess.altered:
+                args = mapped(self._operand, args)
+                break
+        result = func(*args, **mapped(self._operand, kwargs)) if kwargs else func(*args)
+        return self.span.branch(result) if type(result) is bool else result
 
     def _rank(self, tensor: Tensor) -> int:
         with without_torch_function():
@@ -176,7 +174,7 @@ class Body(TorchFunctionMode):
         if func in _ASKS_AUTOGRAD and by_user and torch.is_grad_enabled() and not self._is_outside(args[0]):
             raise Unfusable("it asks whether a tensor requires grad")
         if args and isinstance(args[0], Tensor):
-            self.asked.add(at := id(args[0]))
+            at, self.asked[id(args[0])] = id(args[0]), args[0]
             if at in self.shapes and func in (Tensor.shape.__get__, Tensor.size):  # type: ignore[attr-defined]
                 shape, axes = self.shapes[at](args[0].shape), [*args[1:], *kwargs.values()]
                 return shape[axes[0]] if axes else shape
@@ -216,10 +214,19 @@ class Body(TorchFunctionMode):
         return result
 
     def _index(self, source: Tensor, index: Sequence[Any], *written: Any) -> Any:
+        for at, entered in () if self._is_outside(source) else self.entered.items():
+            if paths := [("place", at, path) for path, leaf in leaves_of(entered).items() if leaf is source]:
+                self.guess.constants.update(paths)  # such as a buffer that the first step has made
+                raise Wrong
         if not self._is_outside(source):
             raise Unfusable("it indexes by the step a tensor that changes, or that is made in the loop")
         with without_torch_function():
-            access = read_access(source, index, self.span)
+            access = read_access(source, index, self.span, id(source) not in self.guess.whole)
+        if id(source) in self.guess.altered - self.guess.whole:
+            others = [slot.track for slot in self.slots.values() if slot.track.source is source]
+            if any(other.key != access.track.key and not other.is_apart_from(access.track) for other in others):
+                self.guess.whole.add(id(source))
+                raise Wrong
         access = access._replace(rest=mapped(self._operand, access.rest))
         track, positions, width, rest = access
         by_position = width == 1 or (width is not None and width <= MAX_WINDOW and id(source) in self.guess.altered)

@@ -1,7 +1,7 @@
 """Runs one loop: it hands out the loop's own items, and in between takes as many steps as it can in a scan.
 
-The loop itself takes the step before each scan, which settles a first step that differs, and the step after it, which
-leaves all variables as they should be. Whatever goes wrong, it takes the rest too.
+Where need be, the loop itself takes the step before a scan, which settles a first step that differs, and the step after
+it, which leaves all variables as they should be. Whatever goes wrong, it takes the rest too.
 """
 
 import contextlib
@@ -22,20 +22,23 @@ from anyrnn._compiler.ir import HALVES
 from anyrnn._core.compare import is_close
 from anyrnn._core.errors import NotFusable, OtherBranch, first_line, logger
 from anyrnn._core.generators import get_draws, set_draws
-from anyrnn._core.modes import in_backward, is_intercepted
+from anyrnn._core.modes import autocast_state, in_backward, is_intercepted
 from anyrnn._core.trees import tensors_in
 from anyrnn._loops.body import Helpers
-from anyrnn._loops.items import Column, Items, count_of, items_of
+from anyrnn._loops.guess import Before, Habit, Loop
+from anyrnn._loops.items import Column, Items, count_of, items_of, over_tensors
+from anyrnn._loops.joins import joining
 from anyrnn._loops.places import leaves_of
 from anyrnn._loops.plan import Plan, Results, commit, comparisons, make_plan
 from anyrnn._loops.rewrite import YIELDED, LoopCode, is_consumed_at_once
-from anyrnn._loops.rows import Rows, Scan, Scans, form_of, guesses
-from anyrnn._loops.survey import Before, Loop, survey
+from anyrnn._loops.rows import Known, Rows, Scan, Scans, form_of, guesses
+from anyrnn._loops.survey import Vetted, survey
 from anyrnn._loops.varying import MIN_SPAN, NUMBERS, Unfusable
 from anyrnn._run.route import repays_a_scan
 from anyrnn._torch import in_autocast, top_saved_tensor_hooks
 from anyrnn._trace.cache import CALLS_PER_RETRACE, MAX_RETRACES, remember
 from anyrnn._watch.scope import scope_of
+from anyrnn._watch.watch import key_of
 
 MIN_STEPS = MIN_SPAN + 1
 # The loop itself takes so many steps of a new program, for comparison.
@@ -60,6 +63,10 @@ class History:
     pause: int = 0  # so many calls are not tried
     last_steps: int = 0  # that the last call took
     compiles_left: float = MAX_RETRACES
+    first_differs: bool = False
+    habit: Habit | None = None
+    vetted: Vetted = field(default_factory=Vetted)
+    known: dict[Hashable, Known] = field(default_factory=dict)  # by all that a trial has done
     rows: dict[Hashable, Rows | None] = field(default_factory=dict)  # by the form of a plan
     trusted: dict[Hashable, None] = field(default_factory=dict)
 
@@ -71,6 +78,7 @@ class History:
 class _Active(threading.local):
     histories: "dict[Hashable, History] | None" = None  # of the target that is running
     scans: int = 0  # that this thread has made of loops
+    held: Any = ()
 
 
 active = _Active()
@@ -101,18 +109,20 @@ class Site(Helpers):
             return iterable
         iterator = iter(iterable)
         items = items_of(iterator)
-        return iterator if items is None or not _may_be_steps(items) else self._begin(body, iterator, count_of(items))
+        if items is None or not _may_be_steps(items):
+            return iterator
+        return self._begin(body, iterator, count_of(items), iterable if isinstance(iterable, Tensor) else None)
 
     def repeat(self, body: Any) -> Any:
         endless = itertools.repeat(None)
         return endless if active.histories is None else self._begin(body, endless, None)
 
-    def _begin(self, body: Any, iterator: Iterator[Any], steps: int | None) -> Iterator[Any]:
+    def _begin(self, body: Any, iterator: Iterator[Any], steps: int | None, tensor: Tensor | None = None) -> Iterator[Any]:
         assert active.histories is not None
         history = active.histories.get(self) or active.histories.setdefault(self, History(self.code.source))
         history.calls += 1
         if history.calls == 1:
-            history.is_shown = any(_holds_tensors(cell) for cell in body.__closure__ or ())
+            history.is_shown = _holds_tensors(body)
         if steps is not None and steps < MIN_STEPS:
             history.reason = history.reason if history.last_steps or history.refusals else FEW_STEPS
         elif history.pause:
@@ -122,13 +132,26 @@ class Site(Helpers):
         elif self.code.is_generator and not is_consumed_at_once(sys._getframe(2)):
             history.refuse("its caller runs between its steps; pass the generator to list")
         else:
-            return itertools.chain(_Run(self, history, body, iterator, steps is not None).steps(), iterator)
+            return itertools.chain(_Run(self, history, body, iterator, steps is not None, tensor).steps(), iterator)
         return iterator
+
+    joining = staticmethod(joining)
 
     def emit(self, value: Any) -> Any:
         """What a step yields, behind all that a scan has left to yield."""
         run = self._yielded.get(id(sys._getframe(1))) if self._yielded else None
         return (value,) if run is None else run.emit(value)
+
+    def hold(self, value: Any) -> bool:
+        """As `emit`, for a comprehension, which calls `release` next."""
+        run = self._yielded.get(id(sys._getframe(1))) if self._yielded else None
+        active.held = (value,) if run is None else run.emit(value)
+        return True
+
+    @staticmethod
+    def release() -> Any:
+        held, active.held = active.held, ()
+        return held
 
     def owner(self, body: Any) -> nn.Module:
         """What warnings are about. It holds no variable."""
@@ -153,14 +176,20 @@ def _may_be_steps(items: Items) -> bool:
     return any(isinstance(leaf, (Tensor, *NUMBERS)) and type(leaf) is not nn.Parameter for leaf in leaves)
 
 
-def _holds_tensors(cell: types.CellType) -> bool:
-    with contextlib.suppress(ValueError):
-        return isinstance(value := cell.cell_contents, (Tensor, nn.Module)) or bool(tensors_in(value))
+def _holds_tensors(function: types.FunctionType, depth: int = 2) -> bool:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            if isinstance(value := cell.cell_contents, nn.Module) or tensors_in(value):
+                return True
+            if depth and type(value) is types.FunctionType and _holds_tensors(value, depth - 1):
+                return True
     return False
 
 
 class _Run:
-    def __init__(self, site: Site, history: History, body: Any, iterator: Iterator[Any], is_counted: bool) -> None:
+    def __init__(self, site: Site, history: History, body: Any, iterator: Iterator[Any], is_counted: bool, tensor: Tensor | None) -> None:
+        """`tensor` is what the loop goes through, if that is one."""
+        self._tensor = tensor
         self._site, self._history, self._iterator, self._is_counted = site, history, iterator, is_counted
         self._body, self._taken, self._scanned = body, 0, 0
         self._yielded: list[Any] = []
@@ -183,7 +212,8 @@ class _Run:
         root = FunctionCell(function)
         if id(body.__code__) not in scope_of(root).codes:
             scope_of(root).add(body.__code__)
-        return Loop(function, root, {id(cells[name]) for name in code.temporaries if name in cells})
+        temporaries, dead = ({id(cells[name]) for name in cells.keys() & of} for of in (code.temporaries, code.dead))
+        return Loop(function, root, temporaries, dead)
 
     def _left(self) -> int:
         return count_of(items_of(self._iterator) or Column(None, range(0))) if self._is_counted else sys.maxsize
@@ -210,22 +240,26 @@ class _Run:
     def _steps(self, loop: Loop) -> Iterator[Any]:
         history, retries, least = self._history, 0, MIN_STEPS
         history.reason = history.reason if history.backend != "reference" else FEW_STEPS
+        if history.habit and not history.first_differs:
+            try:
+                plan = self._plan(loop, history.habit, steps := min(self._left(), self._piece))
+                yield from self._scan(loop, plan, steps)
+            except Unfusable:
+                history.first_differs = True
         while self._left() >= least:
-            before, scans = Before(loop), active.scans
+            habit = None if self._scanned or retries else history.habit
+            before, scans = None if habit else Before(loop), active.scans
             yield from self._take(1)
             try:
                 if active.scans > scans:
                     raise Unfusable("a loop inside it has been fused")
-                if not before.has_tensors():
+                if before and not history.is_shown and not before.has_tensors():
                     return
-                history.is_shown, loop.items = True, items_of(self._iterator) if self._is_counted else None
-                steps = min(self._left(), self._piece)
-                with _inactive():
-                    plan = make_plan(survey(loop, before.guess(steps), steps))
-                del before
+                history.is_shown, steps = True, min(self._left(), self._piece)
+                plan = self._plan(loop, before.guess(steps) if before else habit, steps)
                 if (yield from self._scan(loop, plan, steps)):
                     least = MIN_STEPS
-                    if plan.steps + 1 == self._piece:
+                    if plan.steps + 1 >= self._piece:
                         self._piece = min(2 * self._piece, LONGEST_PIECE)
                 else:
                     least = MIN_STEPS - COMPARED_STEPS - 1
@@ -233,11 +267,19 @@ class _Run:
                 reason, wait = why.reason, why.retry_after
                 if not self._scanned:
                     history.refuse(reason)
+                    history.habit, wait = None, 1 if habit and wait is None else wait
                 if wait is None or (retries := retries + 1) > MAX_RETRIES:
                     return
             else:
                 continue
             yield from self._take(max(wait - 1, 0))
+
+    def _plan(self, loop: Loop, guess: Any, steps: int) -> Plan:
+        items = items_of(self._iterator) if self._is_counted else None
+        with _inactive():
+            loop.items = items and over_tensors(items, self._tensor)
+            trial = survey(loop, guess, steps, self._history.vetted)
+            return make_plan(loop, trial, trial.body.span.steps == self._left() and not self._site.code.emits)
 
     def _scan(self, loop: Loop, plan: Plan, most: int) -> Generator[Any, None, bool]:
         """False if it has only compared a new program with the loop."""
@@ -261,6 +303,8 @@ class _Run:
                 self._piece = FIRST_PIECE
                 raise Unfusable("a branch on its data does not go the same way at every step", 2 * steps + 1)
             scan = self._route(loop, plan, steps)
+        if not self._scanned:
+            history.habit = Habit(plan.trial.body.guess, plan.trial.snapshot)
         commit(plan, results)
         next(itertools.islice(self._iterator, steps, steps), None)
         self._scanned += steps
@@ -273,14 +317,21 @@ class _Run:
         active.scans += 1
 
     def _route(self, loop: Loop, plan: Plan, steps: int) -> Scan:
-        known, form = self._history.rows, form_of(plan)
+        history, log = self._history, plan.trial.log
+        done = key_of(log), tuple(log.numbers), plan.form, autocast_state(), torch.get_default_dtype()
         with _inactive():
             scans = Scans(loop, self._site.owner(self._body), plan, steps)
-            if form in known:
+            if known := history.known.get(done):
                 with contextlib.suppress(NotFusable):
-                    return scans.on(known[form])
-            found = _search(scans, plan)
-        remember(known, form, found.rows, MAX_KNOWN)
+                    return scans.on(known.rows, known.record(plan))
+            found = None
+            if (form := form_of(plan)) in history.rows:
+                with contextlib.suppress(NotFusable):
+                    found = scans.on(history.rows[form])
+            found = found or _search(scans, plan)
+        remember(history.rows, form, found.rows, MAX_KNOWN)
+        with contextlib.suppress(KeyError):
+            remember(history.known, done, Known(found), MAX_KNOWN)
         return found
 
     def _compare(self, loop: Loop, scan: Scan) -> Iterator[Any]:

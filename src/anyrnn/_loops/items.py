@@ -1,9 +1,11 @@
 """What is left of an iterator, read without advancing it."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 _OVER_SEQUENCES = {
     type(make(sequence)) for make in (iter, reversed) for sequence in ([], (), range(1), np.zeros(1))  # type: ignore[operator]
@@ -38,6 +40,23 @@ def items_of(iterator: Iterator[Any], met: set[int] | None = None) -> Items | No
         return None
     start: Any = arguments[-1]
     return parts if kind is zip else [Column(None, range(start, start + count_of(parts))), *parts]
+
+
+def over_tensors(items: Items, whole: Tensor | None = None) -> Items:
+    """Takes the pieces of a tensor from that tensor. `whole` is the one that the items are of, if that is known."""
+    if not isinstance(items, Column):
+        return list(map(over_tensors, items))
+    pieces = items.source
+    if whole is not None:
+        return Column(whole, items.positions)
+    if type(pieces) is not tuple or len(pieces) < 2 or set(map(type, pieces)) != {Tensor}:
+        return items
+    first, stride = pieces[0], pieces[1].storage_offset() - pieces[0].storage_offset()
+    kinds = {(piece.shape, piece.stride(), piece.dtype, piece.requires_grad, id(piece._base)) for piece in pieces}
+    are_even = all(map(int.__eq__, map(Tensor.storage_offset, pieces), itertools.count(first.storage_offset(), stride)))
+    if len(kinds) > 1 or first.requires_grad or first._base is None or stride < 1 or not are_even:
+        return items
+    return Column(first.as_strided((len(pieces), *first.shape), (stride, *first.stride())), items.positions)
 
 
 def count_of(items: Items) -> int:

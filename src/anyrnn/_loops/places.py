@@ -15,6 +15,7 @@ MAX_DEPTH, MAX_ITEMS = 8, 256
 UNBOUND = object()
 
 Path = tuple[tuple[type, Any], ...]  # each container's class, and the key in it
+PlaceId = tuple[int, Any]
 
 
 class Place(NamedTuple):
@@ -23,7 +24,7 @@ class Place(NamedTuple):
     name: str
 
     @property
-    def id(self) -> tuple[int, Any]:
+    def id(self) -> PlaceId:
         return id(self.holder.value), self.key
 
     def get(self) -> Any:
@@ -35,7 +36,7 @@ class Place(NamedTuple):
     def set(self, value: Any) -> None:
         holder, key = self.holder, self.key
         if holder.kind is not Kind.SEQUENCE:
-            holder.put_back({key: value}, [key])
+            holder.put_back({} if value is UNBOUND else {key: value}, [key])
         elif key == "":
             holder.put_back(value, [key])
         else:

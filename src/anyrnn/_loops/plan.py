@@ -1,5 +1,6 @@
 """From a trial to the tensors of a scan, and from the scan's results back to Python's objects."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyrnn._loops.body import Body, Label, WrittenList
-from anyrnn._loops.places import Unreadable, leaves_of, mutable_parts, rebuilt
+from anyrnn._loops.body import Body, WrittenList
+from anyrnn._loops.guess import Label, Loop
+from anyrnn._loops.places import UNBOUND, PlaceId, Unreadable, leaves_of, mutable_parts, rebuilt
 from anyrnn._loops.survey import Trial
 from anyrnn._loops.tracks import Slot
 from anyrnn._loops.varying import NUMBERS, Unfusable, Varying
@@ -34,40 +36,38 @@ class Plan:
     outputs: dict[Label, Tensor] = field(default_factory=dict)  # as the trial has left them
     aliases: dict[Label, Label] = field(default_factory=dict)  # a slot that reads an earlier step's, to that state
 
+    # Unless it takes the last step, the loop does, and so sets all that is not carried.
+    takes_last: bool = False
+    finals: dict[Label, Label] = field(default_factory=dict)  # for a tensor in a place: the state or output that has it
+
     @property
     def steps(self) -> int:
-        """The last step of the span is left to the loop, which so sets all that is not carried."""
-        return self.trial.body.span.steps - 1
+        return self.trial.body.span.steps - (not self.takes_last)
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """With the trial's record, it decides all that the scan's cell does."""
+        order = {label: at for at, label in enumerate([*self.trial.stand_ins, *self.trial.tensors])}
+        labels = [*self.inputs, *self.outputs, *itertools.chain(*self.aliases.items())]
+        labels += [label for each in self.state for label in each[:2]]
+        kinds = [(leaf.shape, leaf.dtype, leaf.requires_grad) for leaf in self.trial.stand_ins.values()]
+        numbered = [order.get(label, label if label[0] == "lag" else None) for label in labels]
+        return len(self.inputs), len(self.outputs), *numbered, *kinds
 
 
-def tensors_left(body: Body, left: dict[Any, Any]) -> dict[Label, Tensor]:
-    """By "left" and the label of where they lie."""
-    values = {("place", at): value for at, value in left.items()}
-    values |= {("slot", at): slot.value for at, slot in body.slots.items()}
-    found = {
-        ("left", *where, path): body.swaps.get(id(leaf), leaf)
-        for where, value in values.items()
-        for path, leaf in leaves_of(value).items()
-        if issubclass(type(leaf), Tensor)
-    }
-    return found | {("left", "altered", at): body.swaps[at] for at in body.altered}
-
-
-def make_plan(trial: Trial) -> Plan:
+def make_plan(loop: Loop, trial: Trial, may_take_last: bool) -> Plan:
     plan, body = Plan(trial), trial.body
     if trial.log.obstacle:
         raise Unfusable(trial.log.obstacle)
     if trial.log.first_reading is not None:
         raise Unfusable(f"{getattr(trial.log.ops[trial.log.first_reading][0], '__name__', 'it')} brings data to Python")
-    left = tensors_left(body, trial.left)
+    left = trial.tensors
     changed = {label for label, tensor in trial.stand_ins.items() if tensor._version}
     if any(not window.is_inference() and window._version for window in body.windows):
         raise Unfusable("it writes in place to a slice that spans several positions")
     in_place = {label for label in changed if label[0] == "slot" and not body.slots[label[1]].is_written}
-    stored = trial.moved | {id(left["left", *label]) for label in _written(body, left)}
+    stored = {id(leaf) for label, leaf in left.items() if label[1] != "slot" or body.slots[label[2]].is_written}
     used = trial.read | {label for label, tensor in trial.stand_ins.items() if id(tensor) in stored}
-    if any(type(answer) is bool for answer in trial.log.answers.values()):
-        used |= {label for label in trial.stand_ins if label[0] == "place"}  # the last step may go another way
     for label, tensor in trial.stand_ins.items():
         if label[0] in ("place", "altered") and label in used and label not in body.guess.constants:
             new = left["left", *label]
@@ -75,6 +75,16 @@ def make_plan(trial: Trial) -> Plan:
                 raise Unfusable("a tensor that it carries changes its shape or dtype", 1)
             plan.state.append(Carried(label, ("left", *label), trial.originals[label], new.requires_grad))
     plan.outputs = {("left", *label): left["left", *label] for label in [*_written(body, left), *sorted(in_place)]}
+    live = [at for at in trial.left if at[0] not in loop.dead]
+    plan.takes_last = may_take_last and not changed - in_place - _of_kind(changed, "altered") and _can_set(trial, live)
+    if plan.takes_last:
+        _add_finals(plan, live)
+    if any(type(answer) is bool for answer in trial.log.answers.values()):  # the loop's next step may go another way
+        kept = [at for at in trial.left if at[0] not in loop.temporaries]
+        if not _can_set(trial, kept, may_alias=True):
+            raise Unfusable("it branches on its data, and keeps an object that is not made of tensors")
+        _add_finals(plan, kept)
+    plan.state.sort(key=lambda each: _name_of(trial, each.entering))  # however the places were found
     for label, (values, dtype) in body.numbers.items():
         plan.inputs[label] = lambda steps, values=values, dtype=dtype: torch.tensor(values[:steps], dtype=dtype)  # type: ignore[misc]
     _add_slots(plan, [label for label in trial.stand_ins if label[0] == "slot" and label in used], in_place)
@@ -82,12 +92,53 @@ def make_plan(trial: Trial) -> Plan:
     return plan
 
 
+def _of_kind(labels: set[Label], kind: str) -> set[Label]:
+    return {label for label in labels if label[0] == kind}
+
+
+def _name_of(trial: Trial, label: Label) -> str:
+    places = trial.body.guess.places | trial.fresh
+    return "" if label[0] == "altered" else f"{places[label[1]].name}{label[2]}"
+
+
+def _can_set(trial: Trial, places: list[PlaceId], may_alias: bool = False) -> bool:
+    """To what the last step would leave there."""
+    for at in places:
+        entered = leaves_of(trial.body.entered.get(at, UNBOUND))
+        for path, leaf in leaves_of(trial.left[at]).items():
+            is_value = issubclass(type(leaf), (Tensor, Varying, *NUMBERS)) or type(leaf) in ATOMS
+            if type(leaf) is Unreadable or not (is_value or leaf is entered.get(path)):
+                return False
+    tensors = {id(leaf): leaf for leaf in (*trial.tensors.values(), *trial.stand_ins.values())}
+    memories = collections.Counter(map(memory_of, [*tensors.values(), *trial.log.weights]))
+    finals = [leaf for label, leaf in trial.tensors.items() if label[1] == "place" and label[2] in places]
+    inputs = {id(leaf) for label, leaf in trial.stand_ins.items() if label[0] == "slot"}
+    containers = [id(part) for value in trial.left.values() for part in mutable_parts(value).values()]
+    are_apart = all(memories[memory_of(leaf)] == 1 and id(leaf) not in inputs for leaf in finals)
+    return may_alias or (are_apart and len(set(containers)) == len(containers))
+
+
+def _add_finals(plan: Plan, places: list[PlaceId]) -> None:
+    trial, body = plan.trial, plan.trial.body
+    known = {id(trial.tensors[each.leaving]): each.entering for each in plan.state}
+    if plan.takes_last:  # a list's last item and a variable may be one tensor
+        known |= {id(leaf): label for label, leaf in plan.outputs.items() if not body.slots[label[2]].track.is_tensor}
+    for (_, *label), leaf in trial.tensors.items():
+        is_outside = any(leaf is weight for weight in trial.log.weights) or tuple(label) in body.guess.constants
+        if label[0] == "place" and label[1] in places and not is_outside:
+            if id(leaf) not in known:
+                known[id(leaf)] = "final", *label[1:]
+                first = torch.zeros_like(leaf, memory_format=torch.contiguous_format)
+                plan.state.append(Carried(known[id(leaf)], ("left", *label), first, leaf.requires_grad))
+            plan.finals[tuple(label)] = known[id(leaf)]
+
+
 def _written(body: Body, left: dict[Label, Tensor]) -> list[Label]:
     return [label[1:] for label in left if label[1] == "slot" and body.slots[label[2]].is_written]
 
 
 def _add_slots(plan: Plan, read: list[Label], in_place: set[Label]) -> None:
-    body, steps = plan.trial.body, plan.steps + 1
+    body, steps = plan.trial.body, plan.trial.body.span.steps
     writers = {at: slot for at, slot in body.slots.items() if slot.is_written or any(at == own[1] for own in in_place)}
     for slot in writers.values():
         _require_plain_writes(slot, list(body.slots.values()), list(writers.values()), steps)
@@ -201,19 +252,27 @@ def _by_slot(plan: Plan, results: Results) -> Iterator[tuple[Slot, dict[Any, Ten
             yield slot, tensors
 
 
-def _in_places(plan: Plan, results: Results) -> Iterator[tuple[Any, dict[Any, Any]]]:
-    trial = plan.trial
-    for at, place in trial.body.guess.places.items():
-        if at not in trial.body.guess.unreadable:
-            new = {label[2]: tensor for label, tensor in results.state.items() if label[:2] == ("place", at)}
-            for path, leaf in leaves_of(trial.left[at]).items():
-                if isinstance(leaf, NUMBERS):
-                    new[path] = leaf.values[results.steps - 1] if type(leaf) is Varying else leaf  # type: ignore[comparison-overlap, attr-defined]
-            yield place, new
+def _in_places(plan: Plan, results: Results, lasts: dict[Label, Tensor]) -> Iterator[tuple[Any, Any, dict[Any, Any]]]:
+    """Each place, the value to change, and its new leaves. `lasts` are those of the outputs."""
+    trial, guess, state = plan.trial, plan.trial.body.guess, results.state
+    state = state | {("altered", at): tensor for at, tensor in trial.body.altered.items()} | lasts
+    tensors = {label: state[label] for label in state if label[0] == "place"}
+    tensors |= {label: state[source] for label, source in plan.finals.items()}
+    for at, place in (guess.places | trial.fresh).items():
+        left, new = leaves_of(trial.left[at]), {label[2]: leaf for label, leaf in tensors.items() if label[1] == at}
+        for path, leaf in left.items():
+            if issubclass(type(leaf), (Varying, *NUMBERS)):
+                new[path] = leaf.values[results.steps - 1] if type(leaf) is Varying else leaf
+        own = {id(leaf) for leaf in trial.tensors.values()}.difference(map(id, trial.log.weights))
+        is_whole = all(path in new or id(leaf) not in own for path, leaf in left.items())
+        if at in trial.fresh and is_whole and (new or plan.takes_last) and _can_set(trial, [at], may_alias=True):
+            yield place, trial.left[at], new
+        elif at not in trial.fresh and at not in guess.unreadable:
+            yield place, place.get(), new
 
 
 def commit(plan: Plan, results: Results) -> None:
-    body, steps = plan.trial.body, results.steps
+    body, steps, lasts = plan.trial.body, results.steps, dict[Label, Tensor]()
     for written in body.lists.values():
         written.real += [None] * (steps * written.growth)
     for slot, tensors in _by_slot(plan, results):
@@ -222,13 +281,14 @@ def commit(plan: Plan, results: Results) -> None:
         elif slot.is_written:
             first, stride = slot.positions[0], slot.stride(steps)
             end = first + steps * stride
-            slot.track.source[first : end if end >= 0 else None : stride] = slot.items(steps, tensors)
+            slot.track.source[first : end if end >= 0 else None : stride] = items = slot.items(steps, tensors)
+            lasts |= {("left", *body.label_of(slot, path)): leaf for path, leaf in leaves_of(items[-1]).items()}
         else:
             for path, values in tensors.items():
                 for position, value in zip(slot.positions, values):
                     leaves_of(slot.at(position))[path].copy_(value)
-    for place, new in _in_places(plan, results):
-        place.set(rebuilt(place.get(), new))
+    for place, value, new in _in_places(plan, results, lasts):
+        place.set(rebuilt(value, new))
     for at, tensor in body.altered.items():
         if ("altered", at) in results.state:
             tensor.copy_(results.state["altered", at])
@@ -241,7 +301,7 @@ def comparisons(plan: Plan, results: Results) -> Iterator[tuple[Any, Any]]:
         real: Sequence[Any] = [slot.at(position) for position in slot.positions[:steps]]
         for ours, theirs in zip(slot.items(steps, tensors) if slot.is_written else (), real):
             yield from itertools.zip_longest(leaves_of(ours).values(), leaves_of(theirs).values())
-    for place, new in _in_places(plan, results):
+    for place, _, new in _in_places(plan, results, {label: y[-1] for label, y in results.outputs.items()}):
         found = leaves_of(place.get())
         yield from ((value, found.get(path)) for path, value in new.items())
     for at, tensor in plan.trial.body.altered.items():

@@ -35,6 +35,7 @@ NO_SOURCE = "Python has not kept its source"
 _LOOPING = {dis.opmap[name] for name in dis.opmap if name == "FOR_ITER" or "BACKWARD" in name}
 _SEES_LOCALS = {"locals", "vars", "eval", "exec"}
 _ON_NUMBERS = {"len", "int", "float", *dir(math)}
+_JOINS = ("stack", "cat", "concat")
 _CONSUMERS = ("list", "tuple", "sum")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _SCOPES = (*_FUNCTIONS, ast.ClassDef)
@@ -44,6 +45,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 class LoopCode(NamedTuple):
     source: str  # file and line
     temporaries: frozenset[str]  # locals that each step sets, before anything can read them or end the step
+    dead: frozenset[str]  # locals that nothing reads after the loop
     may_break: bool
     emits: bool  # each step yields, or gives an element of a comprehension
     is_generator: bool
@@ -191,6 +193,10 @@ class _Function(ast.NodeTransformer):
         self._globals = {name for each in own if isinstance(each, ast.Global) for name in each.names}
         self._shared = self._globals | {name for each in own if isinstance(each, ast.Nonlocal) for name in each.names}
         self._shared |= _loaded(*(each for each in own if isinstance(each, (*_SCOPES, ast.GeneratorExp))))
+        self._reads = [each for each in ast.walk(node) if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Store)]
+        self._reads += [each.target for each in own if isinstance(each, ast.AugAssign) and isinstance(each.target, ast.Name)]
+        loops = [each for each in own if isinstance(each, (ast.For, ast.While))]
+        self._nested = {id(inner) for loop in loops for inner in ast.walk(loop) if inner is not loop}
         self._ahead: list[ast.stmt] = []  # of the statement that is being visited
 
     def rewrite(self) -> None:
@@ -217,9 +223,12 @@ class _Function(ast.NodeTransformer):
                 break
             loaded |= _loaded(statement)
             temporaries |= _bound(statement) - loaded if isinstance(statement, (ast.Assign, ast.AnnAssign)) else set()
+        inside = {id(node) for statement in body for node in ast.walk(statement)}
+        dead = _bound(*body) - self._shared - {node.id for node in self._reads if id(node) not in inside}
+        dead &= temporaries if id(at) in self._nested else dead  # or its next run might read them
         may_break = any(_jumps(statement, (ast.Break,)) for statement in body)
         key, is_generator = f"\0site {len(self._sites)}", emits and isinstance(at, ast.stmt)
-        code = LoopCode(f"{self._file}:{at.lineno}", frozenset(temporaries), may_break, emits, is_generator)
+        code = LoopCode(f"{self._file}:{at.lineno}", frozenset(temporaries), frozenset(dead), may_break, emits, is_generator)
         self._sites[key] = self._make_site(code)
 
         bound, arguments = _bound(*body).difference(own), self._node.args
@@ -269,6 +278,8 @@ class _Function(ast.NodeTransformer):
         self.generic_visit(node)
         if getattr(node.func, "id", "") in _CONSUMERS and node.args and isinstance(node.args[0], ast.GeneratorExp):
             self.visit_ListComp(node.args[0])
+        if self._sites and (getattr(node.func, "id", None) or getattr(node.func, "attr", None)) in _JOINS:
+            node.func = ast.copy_location(_call(ast.Constant(next(iter(self._sites))), "joining", node.func), node.func)
         return node
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
@@ -280,7 +291,8 @@ class _Function(ast.NodeTransformer):
         body: list[ast.stmt] = [ast.Assign([loop.target], _name(_ITEM)), ast.Expr(ast.Yield(node.elt))]
         site = self._site(node, [ast.copy_location(each, node.elt) for each in body], _bound(loop.target), emits=True)
         loop.iter = ast.copy_location(_call(site, "enter", _name(_body_of(site.value)), loop.iter), loop.iter)
-        elements = ast.copy_location(_call(site, "emit", node.elt), node.elt)
+        loop.ifs = [ast.copy_location(_call(site, "hold", node.elt), node.elt)]  # `:=` is not allowed in an iterable
+        elements = ast.copy_location(_call(site, "release"), node.elt)
         node.generators.append(ast.comprehension(_name(_ELEMENT, True), elements, [], 0))
         node.elt = ast.copy_location(_name(_ELEMENT), node.elt)
         return node

@@ -4,6 +4,7 @@ Nothing says which axis of a loop's tensors holds independent rows, so guesses a
 refuses each. If none holds, the whole batch is one row.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,17 +17,21 @@ from anyrnn._batch.operands import Operands
 from anyrnn._cell.function import FunctionCell
 from anyrnn._cell.step import StepSpec
 from anyrnn._core.errors import NotFusable
-from anyrnn._core.trees import flat
-from anyrnn._loops.body import Body, Label, Wrong
+from anyrnn._core.trees import flat, tensors_in
+from anyrnn._loops.body import Body, Wrong
+from anyrnn._loops.guess import Label, Loop
 from anyrnn._loops.places import Place
-from anyrnn._loops.plan import Plan, Results, tensors_left
-from anyrnn._loops.survey import Loop
+from anyrnn._loops.plan import Plan, Results
+from anyrnn._loops.survey import tensors_left
 from anyrnn._loops.varying import Span, Unfusable
 from anyrnn._run.arguments import Call
 from anyrnn._run.execute import run_compiled
 from anyrnn._run.route import Route, route_for_loop
+from anyrnn._torch import without_torch_function
 from anyrnn._watch.decode import AsRecorded
+from anyrnn._watch.record import Log
 from anyrnn._watch.snapshot import holder_of
+from anyrnn._watch.watch import Record
 
 MAX_GUESSES = 48
 
@@ -97,8 +102,7 @@ class _Step:
     def __call__(self, x: Sequence[Tensor], state: Sequence[Tensor], context: Sequence[Tensor]) -> Any:
         plan, rows, trial = self._plan, self._rows, self._plan.trial
         given = [*x[: len(plan.inputs)], *state[: len(plan.state)]]
-        if rows:
-            given = [_from_rows(leaf, axis) for leaf, axis in zip(given, rows.axes)]
+        given = list(map(_from_rows, given, rows.axes)) if rows else [leaf.squeeze(0) for leaf in given]
         entered = dict(zip([*plan.inputs, *(each.entering for each in plan.state)], given))
 
         def provide(label: Label, _: Any) -> Tensor:
@@ -111,9 +115,10 @@ class _Step:
         earlier = [(place, place.get()) for place in self._counts]
         try:
             if rows and (count := len(x[0])) != self._count:
-                self._resize(body, count)
+                with without_torch_function():
+                    self._resize(body, count)
             body.run(self._loop.function, self._loop.items)
-            left = entered | tensors_left(body, {at: place.get() for at, place in body.guess.places.items()})
+            left = entered | tensors_left(body, {at: place.get() for at, place in (body.guess.places | trial.fresh).items()})
         finally:
             for holder, keys in trial.changes:
                 holder.put_back(holder.contents, keys)
@@ -123,6 +128,8 @@ class _Step:
         results = [*(left[each.leaving] for each in plan.state), *map(left.__getitem__, plan.outputs)]
         if rows:
             results = [_to_rows(leaf, axis, 0) for leaf, axis in zip(results, rows.axes[len(plan.inputs) :])]
+        else:
+            results = [leaf.unsqueeze(0) for leaf in results]
         return tuple(results[len(plan.state) :]), tuple(results[: len(plan.state)] or state)
 
     def _resize(self, body: Body, count: int) -> None:
@@ -134,10 +141,11 @@ class _Step:
         for place in self._counts:
             value = place.get()
             place.set(count if type(value) is int else torch.Size(resized(value)))
-        for slot in self._plan.trial.body.slots.values():
-            if slot.track.is_tensor:
-                source, time = slot.track.source, slot.track.axis + len(slot.track.fixed)
-                body.shapes[id(source)] = lambda shape, time=time: torch.Size(resized(shape, time))  # type: ignore[misc]
+        surveyed = self._plan.trial.body
+        times = {id(slot.track.source): slot.track.source_axis for slot in surveyed.slots.values() if slot.track.is_tensor}
+        for at, tensor in surveyed.asked.items():
+            if type(tensor) is not nn.Parameter and at not in body.swaps:
+                body.shapes[at] = lambda shape, time=times.get(at, -1): torch.Size(resized(shape, time))  # type: ignore[misc]
 
 
 def _from_rows(leaf: Tensor, axis: int | None) -> Tensor:
@@ -172,10 +180,35 @@ class Scan(NamedTuple):
             axes: Any = self.rows.axes[len(plan.inputs) :]
             state = [_from_rows(leaf, axis) for leaf, axis in zip(state, axes)]
             outputs = [leaf.movedim(1, axis + 1) if axis else leaf for leaf, axis in zip(outputs, axes[len(state) :])]
+        else:
+            state, outputs = [leaf.squeeze(0) for leaf in state], [leaf.squeeze(1) for leaf in outputs]
         outputs = [leaf if like.requires_grad else leaf.detach() for leaf, like in zip(outputs, plan.outputs.values())]
         state = [leaf if each.has_grad else leaf.detach() for leaf, each in zip(state, plan.state)]
         labels = [each.entering for each in plan.state]
         return Results(route.call.layout.shape[0], dict(zip(plan.outputs, outputs)), dict(zip(labels, state)))
+
+
+class Known:
+    """What has come of a trial, for later ones that do the same. It holds no tensor of the loop's."""
+
+    def __init__(self, scan: Scan) -> None:
+        """Raises `KeyError` if the cell has read a weight that the trial has not."""
+        record, trial = scan.route.record, scan.plan.trial
+        assert record is not None
+        positions = {id(weight): at for at, weight in enumerate(trial.log.weights)}
+        positions |= {id(ours): positions[id(theirs)] for ours, theirs in zip(*map(_answered, (record.log, trial.log)))}
+        self.rows, self._positions = scan.rows, [positions[id(weight)] for weight in record.weights]
+        answers = {turn: answer if type(answer) is bool else None for turn, answer in record.log.answers.items()}
+        log = dataclasses.replace(record.log, weights=[], answers=answers)
+        self._record = Record(record.key, log, record.rows, is_replayed=True)
+
+    def record(self, plan: Plan) -> Record:
+        log = dataclasses.replace(self._record.log, weights=[plan.trial.log.weights[at] for at in self._positions])
+        return dataclasses.replace(self._record, log=log, snapshot=plan.trial.snapshot)
+
+
+def _answered(log: Log) -> list[Tensor]:
+    return tensors_in(log.answers)
 
 
 class Scans:
@@ -194,8 +227,8 @@ class Scans:
         # What the scan keeps for backward must not be written to afterwards.
         self._state = [each.first.clone() for each in plan.state]
 
-    def on(self, rows: Rows | None) -> Scan:
-        """Raises `NotFusable`."""
+    def on(self, rows: Rows | None, record: Record | None = None) -> Scan:
+        """Raises `NotFusable`. With the `record` that watching would give, the cell is not run."""
         plan, steps, inputs, state, count = self._plan, self._steps, self._inputs, self._state, 1
         context, shared = list[Tensor](), tuple[int, ...]()
         if rows:
@@ -211,6 +244,8 @@ class Scans:
             ]
             state = [_to_rows(leaf, axis, 0) for leaf, axis in zip(state, rows.axes[len(inputs) :])]
             context = [_to_rows(weights[at], axis, 0) for at, axis in rows.context]
+        else:
+            inputs, state = [leaf.unsqueeze(1) for leaf in inputs], [leaf.unsqueeze(0) for leaf in state]
         if not inputs or not state:  # a scan needs both
             nothing = torch.zeros(count, dtype=torch.bool, device=self._device)
             inputs, state = inputs or [nothing.expand(steps, count)], state or [nothing]
@@ -219,6 +254,6 @@ class Scans:
         call = Call(self._owner, cell, None, form, Operands.of(inputs, context, state, []), Grid(steps, count))
         is_complex = any(leaf.is_complex() for leaf in (*_samples(plan), *context))
         try:
-            return Scan(plan, rows, route_for_loop(call, is_complex, rows is None))
+            return Scan(plan, rows, route_for_loop(call, is_complex, rows is None, record))
         except (Unfusable, Wrong):
             raise NotFusable("it does not do the same on other rows") from None

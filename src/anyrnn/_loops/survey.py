@@ -17,18 +17,19 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn._core.errors import first_line
-from anyrnn._core.trees import tensors_in
-from anyrnn._loops.body import Body, Guess, Label, Wrong
-from anyrnn._loops.items import Items
-from anyrnn._loops.places import UNBOUND, Place, Unreadable, leaves_of, mutable_parts
-from anyrnn._loops.varying import MIN_SPAN, NUMBERS, Span, Unfusable, Varying, count_equal, values_of
+from anyrnn._core.trees import LEAF
+from anyrnn._loops.body import Body, Wrong
+from anyrnn._loops.guess import Guess, Habit, Label, Loop, counting
+from anyrnn._loops.places import UNBOUND, Place, PlaceId, Unreadable, leaves_of, mutable_parts
+from anyrnn._loops.varying import NUMBERS, NewWay, Span, Unfusable, Varying, count_equal, values_of
 from anyrnn._torch import without_torch_dispatch, without_torch_function
+from anyrnn._trace.cache import remember
 from anyrnn._watch.holders import Holder, Kind
 from anyrnn._watch.record import Log, Recording, bridged
 from anyrnn._watch.sandbox import DRAWS_IN_PYTHON, Changes, MeetsHook, Sandbox, hook_kind, recorded
 from anyrnn._watch.snapshot import ATOMS, Irreversible, ObjectSnapshot
 
-MAX_TRIALS, MAX_COUNTER_GUESSES = 12, 3
+MAX_TRIALS, MAX_COUNTER_GUESSES, MAX_VETTED = 12, 3, 1024
 
 # A trial stops before it calls what it could not take back.
 _PURE_MODULES = {"builtins", "math", "cmath", "_operator", "_functools", "itertools", "collections", "_abc"}
@@ -39,89 +40,25 @@ _IMPURE_MODULES += ("torch.profiler", "torch.utils.tensorboard", "torch._C._dist
 
 
 @dataclass
-class Loop:
-    """One run of a loop."""
-
-    function: Callable[[Any], Any]  # its body, which takes the item and says whether the loop ends
-    root: nn.Module  # from which snapshots reach the body
-    temporaries: set[int]  # the ids of the cells of locals that each step sets before it reads them
-    items: Items | None = None  # what is left of them
-
-
-@dataclass
 class Trial:
     body: Body
     log: Log
     snapshot: ObjectSnapshot
     originals: dict[Label, Tensor]
     stand_ins: dict[Label, Tensor]
-    left: dict[Hashable, Any]  # in each place
+    left: dict[PlaceId, Any]  # in each place, fresh ones too
+    fresh: dict[PlaceId, Place]  # that it has set, and cannot have read
     changes: Changes
-    moved: set[int]  # the ids of all tensors that it has stored anywhere
+    tensors: dict[Label, Tensor]  # as from `tensors_left`
     read: set[Label]  # by an op
     first_steps: int  # of its span, as it began
 
 
-class Before:
-    """A snapshot ahead of a real step."""
+class Vetted:
+    """The ways through a body that trials have followed call by call, which is slow."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._snapshot = loop, ObjectSnapshot(loop.root)
-        self._versions = _versions(self._snapshot.tensors)
-
-    def has_tensors(self) -> bool:
-        snapshot = self._snapshot
-        return bool(snapshot.tensors) or any(tensors_in(holder.present()) for holder, _ in snapshot.changes())
-
-    def guess(self, steps: int) -> Guess:
-        snapshot, guess = self._snapshot, Guess()
-        guess.altered = {at for at, version in _versions(snapshot.tensors).items() if version != self._versions[at]}
-        for holder, keys in snapshot.changes():
-            for place in _add_change(guess, self._loop, snapshot, holder, keys, is_trial=False):
-                old = leaves_of(holder.contents if place.key == "" else holder.contents.get(place.key))
-                old = {path[place.key == "" :]: leaf for path, leaf in old.items()}
-                for path, new in leaves_of(place.get()).items():
-                    earlier = old.get(path[place.key == "" :])
-                    if type(new) in (int, float) and type(earlier) in (int, float) and new != earlier:
-                        guess.counters["place", place.id, path] = _counting(new, new - earlier, steps)
-        return guess
-
-
-def _versions(tensors: list[Tensor]) -> dict[int, int]:
-    return {id(tensor): 0 if tensor.is_inference() else tensor._version for tensor in tensors}
-
-
-def _counting(first: Any, stride: Any, steps: int) -> list[Any]:
-    return list(itertools.accumulate(itertools.repeat(stride, steps), initial=first))
-
-
-def _add_change(
-    guess: Guess, loop: Loop, snapshot: ObjectSnapshot, holder: Holder, keys: list[Any], is_trial: bool
-) -> list[Place]:
-    """Gives the new places."""
-    value = holder.value
-    if id(value) in loop.temporaries:
-        return []
-    if holder.kind is Kind.GENERATOR:
-        raise Unfusable(DRAWS_IN_PYTHON)
-    if holder.kind is Kind.ARRAY or isinstance(value, set):
-        if is_trial:
-            raise Unfusable(f"it writes to {snapshot.name_of(value)}")
-        return []
-    if holder.kind is Kind.SEQUENCE and type(value) is list:
-        growth = len(value) - len(holder.contents)
-        if growth > 0 or (not is_trial and not growth and len(value) >= MIN_SPAN and _changes_one(holder)):
-            if id(value) in guess.lists:
-                raise Unfusable(f"it writes to the list {snapshot.name_of(value)} in a way that cannot be followed")
-            guess.lists[id(value)] = value, growth
-            return []
-    places = [Place(holder, key, snapshot.name_of(holder.owner, key)) for key in keys]
-    guess.places.update({place.id: place for place in places})
-    return places
-
-
-def _changes_one(holder: Holder) -> bool:
-    return sum(map(operator.is_not, holder.value, holder.contents)) == 1
+    def __init__(self) -> None:
+        self.branches: dict[int, list[bool]] = {}  # by the fingerprint of the settings
 
 
 def _vet(callee: Any) -> None:
@@ -138,19 +75,42 @@ def _vet(callee: Any) -> None:
         raise Unfusable(f"it calls {module}.{name}, which must run at every step")
 
 
-def survey(loop: Loop, guess: Guess, steps: int) -> Trial:
-    guesses = collections.Counter[Label]()
+def survey(loop: Loop, guess: Guess | Habit, steps: int, vetted: Vetted) -> Trial:
+    guesses, is_known = collections.Counter[Label](), True
     for _ in range(MAX_TRIALS):
-        with contextlib.suppress(Wrong):
-            trial = _try(loop, guess, steps)
+        sandbox = Sandbox(loop.root, runs_hooks=False)
+        guess = guess.guess(sandbox.snapshot, steps) if isinstance(guess, Habit) else guess
+        settings = sandbox.snapshot.fingerprint()
+        known = vetted.branches.get(settings) if is_known else None
+        try:
+            trial = _try(loop, sandbox, guess, Span(steps, known), known is None)
+        except NewWay:
+            is_known = False
+        except Wrong:
+            continue
+        else:
+            remember(vetted.branches, settings, trial.body.span.branches, MAX_VETTED)
             if not _mend(trial, guesses):
                 return trial
     raise Unfusable("what its steps change does not settle")
 
 
+def tensors_left(body: Body, left: dict[PlaceId, Any]) -> dict[Label, Tensor]:
+    """By "left" and the label of where they lie."""
+    values: dict[Label, Any] = {("place", at): value for at, value in left.items()}
+    values |= {("slot", at): slot.value for at, slot in body.slots.items()}
+    found = {
+        ("left", *where, path): body.swaps.get(id(leaf), leaf)
+        for where, value in values.items()
+        for path, leaf in leaves_of(value).items()
+        if issubclass(type(leaf), Tensor)
+    }
+    return found | {("left", "altered", at): body.swaps[at] for at in body.altered}
+
+
 def _prepare(guess: Guess, snapshot: ObjectSnapshot) -> None:
     """A place inside the value of another is reached through that one's copy."""
-    reached = {at: place for at, place in guess.places.items() if at[0] in snapshot.holders}  # type: ignore[index]
+    reached = {at: place for at, place in guess.places.items() if at[0] in snapshot.holders}
     inside: set[int] = set()
     for at, place in reached.items():
         if place.get() is UNBOUND:
@@ -167,10 +127,10 @@ def _prepare(guess: Guess, snapshot: ObjectSnapshot) -> None:
             held = [(key, id(value)) for key, value in enumerate(holder.contents) if id(value) in guess.lists]
             guess.list_places += [(Place(holder, key, ""), at) for key, at in held]
     taken = {at for place, _ in guess.list_places for at in (place.id, (place.id[0], ""))}
-    guess.places = {at: place for at, place in reached.items() if at[0] not in inside and at not in taken}  # type: ignore[index]
+    guess.places = {at: place for at, place in reached.items() if at[0] not in inside and at not in taken}
 
 
-def _try(loop: Loop, guess: Guess, steps: int) -> Trial:
+def _try(loop: Loop, sandbox: Sandbox, guess: Guess, span: Span, learns: bool) -> Trial:
     originals, stand_ins, recording = dict[Label, Tensor](), dict[Label, Tensor](), Recording()
     codes: dict[int, Label] = {}
 
@@ -184,8 +144,8 @@ def _try(loop: Loop, guess: Guess, steps: int) -> Trial:
         recording.give([stand_ins[label]])
         return stand_ins[label]
 
-    has_grad, sandbox = torch.is_grad_enabled(), Sandbox(loop.root, runs_hooks=False)
-    snapshot, body = sandbox.snapshot, Body(guess, Span(steps), provide, lambda tensor: not recording.has_made(tensor))
+    has_grad, snapshot, steps = torch.is_grad_enabled(), sandbox.snapshot, span.steps
+    body = Body(guess, span, provide, lambda tensor: not recording.has_made(tensor))
     body.is_double = any(tensor.dtype is torch.float64 for tensor in snapshot.tensors)
     known, was_opaque = len(snapshot.scope.codes), snapshot.opaque
 
@@ -195,7 +155,7 @@ def _try(loop: Loop, guess: Guess, steps: int) -> Trial:
         _vet(callee)
 
     try:
-        with sandbox, snapshot.learning(False, vet):
+        with sandbox, snapshot.learning(False, vet) if learns else contextlib.nullcontext():
             _prepare(guess, snapshot)
             early = set(snapshot.holders)
             try:
@@ -211,23 +171,26 @@ def _try(loop: Loop, guess: Guess, steps: int) -> Trial:
             if recording.log.written:
                 raise _writes_to(guess, recording.log.written)
             changes = snapshot.changes()
-            values = [Place(holder, key, "").get() for holder, keys in changes for key in keys if holder.kind in _KEYED]
-            moved = {id(leaf) for value in [*values, *left.values()] for leaf in leaves_of(value).values()}
-            _require_expected(loop, body, snapshot, changes, early)
+            fresh = _fresh_among(loop, body, snapshot, changes, early)
+            left |= {at: place.get() for at, place in fresh.items()}
+            tensors = tensors_left(body, left)
+            recording.add_backwards(recording.close([*tensors.values()], LEAF))
     except MeetsHook as met:
         module = met.args[0]
         raise Unfusable(f"{snapshot.name_of(module)} has a {hook_kind(module)}, which must run at every step") from None
     except Irreversible as why:
         raise Unfusable(str(why)) from None
     except Exception as error:
+        if not learns:
+            raise NewWay from None
         if len(snapshot.scope.codes) > known:
             raise Wrong from None
         raise Unfusable(f"a step fails on stand-ins ({first_line(error)})") from None
     log = recording.log
-    read = {codes[code] for op in log.ops for code in op[4:-2] if type(code) is int and code in codes}
+    read = {codes[code] for op in log.ops if callable(op[0]) for code in op[4:-2] if type(code) is int and code in codes}
     read |= {label for label, tensor in stand_ins.items() if id(tensor) in body.asked}
     recording.release()
-    return Trial(body, log, snapshot, originals, stand_ins, left, changes, moved, read, steps)
+    return Trial(body, log, snapshot, originals, stand_ins, left, fresh, changes, tensors, read, steps)
 
 
 _KEYED = (Kind.ATTRIBUTES, Kind.ITEMS, Kind.NAMES, Kind.CLASS, Kind.SLOTS, Kind.CELL)
@@ -239,8 +202,10 @@ def _writes_to(guess: Guess, written: list[Tensor]) -> BaseException:
     return Wrong() if new else Unfusable("it writes to a tensor in a way that cannot be followed")
 
 
-def _require_expected(loop: Loop, body: Body, snapshot: ObjectSnapshot, changes: Changes, early: set[int]) -> None:
-    """Of the changes outside the places. `early` are the holders that the snapshot had before the step."""
+def _fresh_among(
+    loop: Loop, body: Body, snapshot: ObjectSnapshot, changes: Changes, early: set[int]
+) -> dict[PlaceId, Place]:
+    """Any other change outside the places mends the guess. `early` are the holders from before the step."""
 
     def is_same(holder: Holder, key: Any) -> bool:
         """After `h += x`, `h` names the stand-in."""
@@ -250,17 +215,23 @@ def _require_expected(loop: Loop, body: Body, snapshot: ObjectSnapshot, changes:
             return len(holder.value) == len(expected) and all(new is a or new is b for new, (a, b) in pairs)
         return holder.kind in _KEYED and Place(holder, key, "").get() is body.swaps.get(id(holder.contents.get(key)), 0j)
 
-    others = [(holder, keys) for holder, keys in changes if id(holder.value) not in loop.temporaries]
+    cells = [Place(holder, keys[0], keys[0]) for holder, keys in changes if holder.kind is Kind.CELL]
+    fresh = {place.id: place for place in cells if place.id[0] in loop.temporaries or not place.holder.contents}
+    fresh = {at: place for at, place in fresh.items() if at[0] in early}
+    others = [(holder, keys) for holder, keys in changes if (id(holder.value), keys[0]) not in fresh]
     others = [(holder, [key for key in keys if not is_same(holder, key)]) for holder, keys in others]
     others = [(holder, keys) for holder, keys in others if keys]
     if late := [holder for holder, _ in others if id(holder.value) not in early]:  # the step may have made these
-        snapshot.undo()
+        now = [(holder, holder.present(), keys) for holder, keys in snapshot.undo()]
         made = set(map(id, snapshot.no_longer_reached(late)))
+        for holder, contents, keys in now:
+            holder.put_back(contents, keys)
         others = [(holder, keys) for holder, keys in others if id(holder) not in made]
     for holder, keys in others:
-        _add_change(body.guess, loop, snapshot, holder, keys, is_trial=True)
+        body.guess.add_change(snapshot, holder, keys, is_trial=True)
     if others:
         raise Wrong
+    return fresh
 
 
 def _mend(trial: Trial, guesses: "collections.Counter[Label]") -> bool:
@@ -305,7 +276,7 @@ def _mend_place(trial: Trial, place: Place, guesses: "collections.Counter[Label]
                     raise unsteady
             elif new is old:
                 guess.constants.add(label)
-                is_wrong |= label in trial.read or sum(leaf is old for leaf in _all_left(trial)) > 1
+                is_wrong |= label in trial.read or sum(leaf is old for leaf in trial.tensors.values()) > 1
             elif new.requires_grad and not old.requires_grad:
                 guess.needs_grad.add(label)
                 is_wrong = True
@@ -315,11 +286,6 @@ def _mend_place(trial: Trial, place: Place, guesses: "collections.Counter[Label]
             guess.unreadable.add(place.id)
             return True
     return is_wrong
-
-
-def _all_left(trial: Trial) -> list[Any]:
-    values = [*trial.left.values(), *(slot.value for slot in trial.body.slots.values() if slot.is_written)]
-    return [leaf for value in values for leaf in leaves_of(value).values()]
 
 
 def _mend_counter(
@@ -336,7 +302,7 @@ def _mend_counter(
         return False
     if type(new) is not Varying:
         is_stepping = type(old) is not Varying and not isinstance(new, bool)
-        values = _counting(first, new - first, span.steps) if is_stepping else [first] + [new] * span.steps
+        values = counting(first, new - first, span.steps) if is_stepping else [first] + [new] * span.steps
     elif len(new.made_by) == 3 and any(operand is old for operand in new.made_by[1:]):
         function, left, other = new.made_by
         step = function if left is old else lambda total, term: function(term, total)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyrnn._loops.joins import pieces_of
 from anyrnn._loops.places import Path, leaves_of, rebuilt
 from anyrnn._loops.varying import NUMBERS, Span, Unfusable, Varying, count_equal, values_of
 
@@ -22,7 +23,7 @@ _ALL = slice(None)
 class Track(NamedTuple):
     source: Any  # a tensor, a list or a tuple
     axis: int = 0  # once the `fixed` axes are gone
-    fixed: tuple[tuple[int, int], ...] = ()  # axes before that one, each with the index that all steps take
+    fixed: tuple[tuple[int, int], ...] = ()  # other axes, each with the index that all steps take
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -31,6 +32,10 @@ class Track(NamedTuple):
     @property
     def is_tensor(self) -> bool:
         return isinstance(self.source, Tensor)
+
+    @property
+    def source_axis(self) -> int:
+        return [axis for axis in range(self.source.dim()) if axis not in dict(self.fixed)][self.axis]
 
     def time_first(self) -> Tensor:
         view: Tensor = self.source
@@ -78,6 +83,8 @@ class Slot:
             view = view.unfold(0, self.width, 1).movedim(-1, track.axis + 1)
         if not (stride := self.stride(steps)):
             return view[torch.tensor(positions)]
+        if stride == 1 and steps == len(view):  # the backward of a slice would make a copy
+            return view
         part = view[min(positions[0], positions[-1]) : max(positions[0], positions[-1]) + 1 : abs(stride)]
         return part if stride > 0 else part.flip(0)
 
@@ -94,7 +101,7 @@ class Slot:
 
     def items(self, steps: int, tensors: dict[Path, Tensor]) -> Sequence[Any]:
         """What a list gets at each step."""
-        columns: dict[Path, Any] = {path: _pieces(values) for path, values in tensors.items()}
+        columns: dict[Path, Any] = {path: pieces_of(values) for path, values in tensors.items()}
         columns |= {path: leaf.values for path, leaf in leaves_of(self.value).items() if type(leaf) is Varying}
         if () in columns:
             return list(columns[()][:steps])
@@ -102,13 +109,6 @@ class Slot:
             rebuilt(self.value, {path: column[step] for path, column in columns.items()}, copies=True)
             for step in range(steps)
         ]
-
-
-def _pieces(values: Tensor) -> Sequence[Tensor]:
-    """Autograd does not take these for views, so each may be changed in place, as the loop's own results may."""
-    if values.dim() == 1 or not values.numel():
-        return [value.clone() for value in values.unbind()]
-    return torch.unsafe_split(values.flatten(0, 1), values.shape[1])
 
 
 def positions_in(index: Any, length: int | list[int], span: Span, room: int = 1) -> list[int]:
@@ -172,7 +172,7 @@ def _axes_taken(part: Any) -> int:
     return part.dim() if isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8) else 1
 
 
-def read_access(source: Tensor, index: Sequence[Any], span: Span) -> Access:
+def read_access(source: Tensor, index: Sequence[Any], span: Span, fixes_later_axes: bool) -> Access:
     """Some part of the index `varies`."""
     parts: list[Any] = []
     for part in index:
@@ -181,7 +181,11 @@ def read_access(source: Tensor, index: Sequence[Any], span: Span) -> Access:
     moving, before, after = parts[at], list(map(plain, parts[:at])), list(map(plain, parts[at + 1 :]))
     *axes, axis = itertools.accumulate(map(_axes_taken, before), initial=0)
     fixed = tuple((own, range(source.shape[own])[part]) for own, part in zip(axes, before) if type(part) is int)
-    width, length = None, source.shape[axis]
+    time, width, length = axis - len(fixed), None, source.shape[axis]
+    if fixes_later_axes:
+        later = zip(itertools.accumulate(map(_axes_taken, after), initial=axis + 1), after)
+        fixed += tuple((own, range(source.shape[own])[part]) for own, part in later if type(part) is int)
+        after = [part for part in after if type(part) is not int]
     if type(moving) is slice:
         if moving.start is None or moving.stop is None or plain(moving.step) not in (None, 1):
             raise Unfusable("it takes a slice that grows or shrinks")
@@ -192,4 +196,4 @@ def read_access(source: Tensor, index: Sequence[Any], span: Span) -> Access:
     rest = [part for part in before if type(part) is not int] + after
     is_all = all(type(part) is slice and part == _ALL for part in rest)
     positions = positions_in(moving, length, span, width or 1)
-    return Access(Track(source, axis - len(fixed), fixed), positions, width, () if is_all else tuple(rest))
+    return Access(Track(source, time, fixed), positions, width, () if is_all else tuple(rest))

@@ -26,11 +26,22 @@ class Unfusable(BaseException):
         self.reason, self.retry_after = reason, retry_after
 
 
+class NewWay(BaseException):
+    """A trial is about to run code that may not have been vetted."""
+
+
 class Span:
     """How many steps do what the trial has done so far."""
 
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
+    def __init__(self, steps: int, known: list[bool] | None = None) -> None:
+        """`known` is the way that its branches are expected to go."""
+        self.steps, self.branches, self._known = steps, list[bool](), known
+
+    def branch(self, is_taken: bool) -> bool:
+        if self._known is not None and self._known[len(self.branches) : len(self.branches) + 1] != [is_taken]:
+            raise NewWay
+        self.branches.append(is_taken)
+        return is_taken
 
     def cut(self, steps: int, reason: str) -> None:
         if steps < self.steps:
@@ -60,14 +71,16 @@ class Varying:
 
     @property
     def is_constant(self) -> bool:
-        return count_equal(self.values, itertools.repeat(self.values[0]), self.span.steps) == self.span.steps
+        values, steps = self.values, self.span.steps
+        return values[0] == values[1 % len(values)] and count_equal(values, itertools.repeat(values[0]), steps) == steps
 
     def constant(self, reason: str = "Python needs a number that changes from step to step") -> Any:
         self.span.cut_where_unequal(self.values, itertools.repeat(self.values[0]), reason)
         return self.values[0]
 
     def __bool__(self) -> bool:
-        return bool(lifted(bool, self).constant("a branch on the step's number goes another way every few steps"))
+        reason = "a branch on the step's number goes another way every few steps"
+        return self.span.branch(lifted(bool, self).constant(reason))
 
     def __index__(self) -> int:
         return operator.index(self.constant("a size or an index changes from step to step"))

@@ -194,7 +194,7 @@ def _as_last_time(call: Call, backend: str, rewrite: _Rewrite, capture: Capture)
     return None
 
 
-def _rewritten(call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = True) -> Route:
+def _rewritten(call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = True, record: Record | None = None) -> Route:
     adapted, attributes = Adapted(with_idle_weights(call, None)), rewrite.attributes
     if rewrite.on_real_parts:
         adapted = adapters.on_real_parts(adapted)
@@ -207,7 +207,7 @@ def _rewritten(call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = Tr
             with contextlib.suppress(Irreversible):
                 check_fit(call.cell, call.form, call.operands, call.layout)
         adapted = adapters.as_one_row(adapted)
-    adapted.call.may_trace = may_trace
+    adapted.call.may_trace, adapted.call.record = may_trace, record
     route = _compiled(adapted.call, backend)
     if rewrite.as_one_row and route.reason:
         raise NotFusable(route.reason)  # on the staged backend, one row has nothing over the loop
@@ -216,9 +216,9 @@ def _rewritten(call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = Tr
     return route._replace(finish=adapted.finish, original=call)
 
 
-def route_for_loop(call: Call, on_real_parts: bool, as_one_row: bool) -> Route:
+def route_for_loop(call: Call, on_real_parts: bool, as_one_row: bool, record: Record | None) -> Route:
     """For `fuse`, which has the loop itself to go back to. Raises `NotFusable` where that is as fast."""
-    route = _rewritten(call, "any", _Rewrite(on_real_parts, (), as_one_row))
+    route = _rewritten(call, "any", _Rewrite(on_real_parts, (), as_one_row), record=record)
     assert route.executor and route.capture and route.record
     executor, rows, ops = route.executor, route.call.layout.rows, len(route.record.log.ops)
     if executor.shared_noise or (as_one_row and executor.program.device != CPU):
