@@ -266,6 +266,17 @@ def contender(run, trained):
     return call
 
 
+def sensitivity(run, trained):
+    """How far the results move when the trained tensors do by one unit in their last place."""
+    expected, values = seeded(run), [tensor.data for tensor in trained]
+    for tensor in trained:
+        tensor.data = tensor.data * (1 + 2.0**-23)
+    error = worst_error(seeded(run), expected)
+    for tensor, value in zip(trained, values):
+        tensor.data = value
+    return error
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=LOOPS, default=list(LOOPS), metavar="NAME")
@@ -280,10 +291,11 @@ def main(argv=None):
         run, trained = LOOPS[name]()
         fused, trained = anyrnn.fuse(run), [] if args.inference else trained
         contenders = {"anyrnn": contender(fused, trained), "plain": contender(run, trained)}
+        rounding = sensitivity(contenders["plain"], trained)
         expected, start = seeded(contenders["plain"]), time.perf_counter()
         first = seeded(contenders["anyrnn"])
         first_time = time.perf_counter() - start
-        if (error := max(worst_error(found, expected) for found in (first, seeded(contenders["anyrnn"])))) > 1e-4:
+        if (error := max(worst_error(found, expected) for found in (first, seeded(contenders["anyrnn"])))) > max(1e-5, 10 * rounding):
             raise SystemExit(f"{name} differs from the package's own loop by {error:.1e} relative")
         times = take_turns(contenders, args.seconds, 5)
         ours, gain = statistics.median(times["anyrnn"]), ratio(times["plain"], times["anyrnn"])

@@ -162,10 +162,10 @@ def _learn_sizes(fence):
         original(self, key, fence.know_array(np.ascontiguousarray(numbers, np.int64)))
 
     @_wraps(launch.Kernel, "launch")
-    def _(original, self, job, division, *rest):
+    def _(original, self, job, division, *rest, **options):
         fence.know_array(division._table)
         fence.know_array(np.frombuffer(self._zeros, np.uint8))
-        return original(self, job, division, *rest)
+        return original(self, job, division, *rest, **options)
 
     @_wraps(stepper.StepJob, "set_table")
     def _(original, self, state, used_at):
@@ -221,9 +221,10 @@ def _set_inner_buffers_apart(fence):
         if not fence.apart or part in (*Region, "accumulators", "totals"):  # a worker reads the others' sums
             return original(self, part)
         rows, tokens = self.job.number("tile_rows"), self.job.number("block_tokens")
-        sums = [total.pitch for node, total in self.schedule.accumulators.items() if node.op == "outer"]
+        sums = [(node.params[0], total.pitch) for node, total in self.schedule.accumulators.items() if node.op == "outer"]
         sizes = {"progress": rows.like(8 * len(frame.PROGRESS) * plan.MAX_PHASES), "cursors": rows * 8}
-        sizes["block_panels"] = tokens * max(sums, default=0)
+        panels = [tokens.at_least(vectors) * pitch for vectors, pitch in sums]
+        sizes["block_panels"] = functools.reduce(Value.at_least, panels, tokens.like(0))
         return fence._emit_locate(original(self, part), sizes.get(part, tokens * 8))
 
     @_wraps(frame.Frame, "entry")

@@ -292,3 +292,35 @@ def test_dataclasses_and_pytree_nodes(tmp_path):
         for t in range(T):
             torch.testing.assert_close(second.step(Box(x[t], 2)).value, first.step(Box(x[t], 2)).value)
     assert type(second.state()) is Memory
+
+
+def handing_on(self, x, h):
+    self.before, self.last = self.last, torch.tanh(x + h @ self.w)
+    self.same = self.last
+    return self.last / 2
+
+
+@pytest.mark.parametrize("starts", [None, torch.arange(T)[:, None].expand(T, B) == T - 1])
+def test_an_attribute_that_is_only_handed_on(starts):
+    cell = Step(handing_on, w=(H, H), last=rand(B, H), before=rand(B, H), same=rand(B, H))
+    assert_as_the_loop(cell, rand(T, B, H), rand(B, H), starts=starts, backend="auto")
+    assert cell.before.requires_grad and cell.same is cell.last
+
+
+def test_batch_norm_that_has_also_run_outside_the_scan():
+    cell = Step(normalised, w=(H, H), norm=nn.BatchNorm1d(H))
+    earlier = cell.norm(rand(B, H) @ cell.w)
+    anyrnn.scan(cell, rand(T, B, H), earlier, backend="fused")[0].square().sum().backward()
+    assert cell.w.grad.any()
+
+
+def test_a_dataclass_with_a_tensor_that_is_no_field_is_refused():
+    state = dataclasses.make_dataclass("State", ["h"])(rand(B, H))
+    state.extra = rand(B, H)
+    with pytest.raises(TypeError, match="extra would be lost"):
+        anyrnn.scan(lambda x, state: state, rand(T, B, H), state)
+
+
+def test_a_buffer_that_is_wrapped_in_a_variable():
+    cell = Step(lambda s, x, h: torch.tanh(x + h @ (s.w * torch.autograd.Variable(s.mask))), w=(H, H), mask=rand(H, H))
+    assert_as_the_loop(cell, rand(T, B, H), rand(B, H))

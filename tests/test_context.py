@@ -32,7 +32,7 @@ def test_ways_to_attend(name, backend):
 def test_what_follows_from_the_context_alone_runs_once_for_each_row():
     context = each(lambda leaf: leaf.requires_grad_(leaf.is_floating_point()), source())
     report = anyrnn.explain(Decoder(additive), torch.randn(6, ROWS, 3), torch.zeros(ROWS, 18), context=context)
-    wide = [title for title, lines in report.stages.items() if any("(15, 18, 18)" in line for line in lines)]
+    wide = [title for title, lines in report.stages.items() if any("(n0, 18, 18)" in line for line in lines)]
     assert wide and all("once for each row" in title for title in wide)
     assert report.bytes_per_step < context[0][0].nbytes
 

@@ -115,7 +115,7 @@ def covering(first, second):
 @pytest.mark.parametrize("backend", ["fused", "staged"])
 def test_a_state_as_long_as_the_source_and_two_sources(backend, captures):
     cell, x = Covering(), torch.randn(140, ROWS, 3)
-    for lengths, options in (((9, 9), {}), ((21, 4), {"reverse": True}), ((2, 33), {"memory": "600kB"})):
+    for lengths, options in (((9, 9), {}), ((21, 4), {"reverse": True}), ((5, 33), {"memory": "600kB"})):
         state, context = covering(*lengths)
         compare(cell, x, state, context=context, backend=backend, tolerance=1e-4, **random_flags(140, ROWS), **options)
     assert len(captures) == 1
@@ -144,7 +144,7 @@ def test_without_kernels_the_second_length_is_the_last_to_be_traced(captures):
 
 def test_a_length_too_large_for_the_kernel_is_staged(monkeypatch, captures):
     monkeypatch.setattr(runner, "MAX_ROW_BYTES", 20_000)
-    cell = Decoder(additive)
+    cell = Decoder(ANY_LENGTH["a sentinel"])
     for length, backend in ((9, "fused"), (200, "staged")):
         compare(cell, X, H, context=source(length), backend="auto", floor=0.1)
         assert anyrnn.explain(cell, X, H, context=source(length)).backend == backend
@@ -160,6 +160,14 @@ def test_frozen_and_under_autocast(captures):
         with torch.autocast("cpu"):
             assert_close(anyrnn.scan(cell, X, H, context=context, backend="fused")[0], expected, tolerance=2e-2)
     assert len(captures) == 2
+
+
+def test_a_frozen_cell_follows_a_float_that_is_made_from_the_length():
+    cell = Decoder(heads_by_view)
+    frozen = anyrnn.freeze(cell)
+    for context in map(source, (50, 7)):
+        expected = anyrnn.scan(cell, X, H, context=context, backend="reference")[0]
+        assert_close(anyrnn.scan(frozen, X, H, context=context, backend="fused")[0], expected)
 
 
 def test_an_index_is_checked_against_the_length_of_the_call():

@@ -35,7 +35,7 @@ def test_a_large_convolution_in_the_loop_is_staged(heavy, monkeypatch, captures)
     last = [anyrnn.scan(family.cell, family.x, backend=backend)[1][0] for backend in ("auto", "reference")]
     assert_close(*(torch.autograd.grad(h.square().sum(), weight)[0] for h in last))
     with pytest.raises(anyrnn.NotFusable, match="the next state depends on it"):
-        anyrnn.scan(family.cell, family.x, backend="fused")
+        anyrnn.scan(family.cell, family.x, lengths=[5, 2, 5], backend="fused")
 
 
 def test_the_benchmark_agrees_with_its_loops(capsys):

@@ -18,7 +18,7 @@ PACKAGE = ROOT / "src" / "anyrnn"
 # A part imports only from those before it.
 LAYERS = """
     _registration _torch _core _batch _compiler _codegen _cell _watch _trace _rerun _run _graph _scan _generate _state
-    _fold _lanes cells _nn _tools data nn _demo __main__ __init__
+    _fold _lanes cells _nn _loops _tools data nn _demo __main__ __init__
 """.split()  # noqa: SIM905
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
@@ -62,7 +62,7 @@ def test_only_the_contracts_names_are_public():
 
     assert (
         public(anyrnn)
-        == "NotFusable Stateful cells check convert data explain export_onnx fold freeze generate nn scan to_dense"
+        == "NotFusable Stateful cells check convert data explain export_onnx fold freeze fuse generate nn report revert scan to_dense"
     )
     assert public(anyrnn.nn) == "GRU LSTM RNN Recurrent"
     assert public(anyrnn.nn.Recurrent(nn.GRUCell(1, 1)), nn.Module()) == "batch_first cells dropout reverse_cells"
@@ -85,7 +85,7 @@ def test_only_the_contracts_names_are_public():
         "to_dense",
         "Stateful",
         "data.Lanes",
-        "convert",
+        "convert", "fuse", "report", "revert",
         "export_onnx",
     ]
     + [f"nn.{name}" for name in anyrnn.nn.__all__],

@@ -132,6 +132,7 @@ def test_a_missing_symbol_is_refused():
 
 def test_padding_and_no_grad_take_no_memory(monkeypatch):
     sizes, allocate = [], memory.allocate
+    monkeypatch.setattr(memory, "MAX_SPARE_BYTES", 0)  # or the results would come that way too
     monkeypatch.setattr(memory, "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
 
     def allocated(steps, length):

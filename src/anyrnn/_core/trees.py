@@ -71,6 +71,9 @@ def _opened(tree: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
     """The keys and the items of an object that is no tuple, list or dict."""
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         names = tuple([field.name for field in dataclasses.fields(tree)])
+        for name, value in getattr(tree, "__dict__", {}).items():
+            if name not in names and tensors_in(value):
+                raise TypeError(f"{type(tree).__name__}.{name} would be lost, since it is no field; declare it as one")
         return names, [getattr(tree, name) for name in names]
     if type(tree) in pytree_nodes:
         items, context = pytree_nodes[type(tree)].flatten_fn(tree)

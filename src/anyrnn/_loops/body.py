@@ -164,7 +164,7 @@ class Body(TorchFunctionMode):
                 args = mapped(self._operand, args)
                 break
         result = func(*args, **mapped(self._operand, kwargs)) if kwargs else func(*args)
-        return self.span.branch(result) if type(result) is bool else result
+        return self.span.branch(result) if type(result) in (bool, int, float) else result
 
     def _rank(self, tensor: Tensor) -> int:
         with without_torch_function():

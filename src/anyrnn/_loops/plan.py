@@ -291,7 +291,8 @@ def commit(plan: Plan, results: Results) -> None:
         place.set(rebuilt(value, new))
     for at, tensor in body.altered.items():
         if ("altered", at) in results.state:
-            tensor.copy_(results.state["altered", at])
+            # BatchNorm writes to its statistics without autograd's knowing, and earlier graphs rely on that.
+            (tensor if plan.trial.stand_ins["altered", at]._version else tensor.data).copy_(results.state["altered", at])
 
 
 def comparisons(plan: Plan, results: Results) -> Iterator[tuple[Any, Any]]:

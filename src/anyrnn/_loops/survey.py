@@ -58,7 +58,7 @@ class Vetted:
     """The ways through a body that trials have followed call by call, which is slow."""
 
     def __init__(self) -> None:
-        self.branches: dict[int, list[bool]] = {}  # by the fingerprint of the settings
+        self.branches: dict[int, list[Any]] = {}  # by the fingerprint of the settings
 
 
 def _vet(callee: Any) -> None:
@@ -80,7 +80,7 @@ def survey(loop: Loop, guess: Guess | Habit, steps: int, vetted: Vetted) -> Tria
     for _ in range(MAX_TRIALS):
         sandbox = Sandbox(loop.root, runs_hooks=False)
         guess = guess.guess(sandbox.snapshot, steps) if isinstance(guess, Habit) else guess
-        settings = sandbox.snapshot.fingerprint()
+        settings = hash(tuple(sandbox.snapshot.settings))
         known = vetted.branches.get(settings) if is_known else None
         try:
             trial = _try(loop, sandbox, guess, Span(steps, known), known is None)

@@ -33,15 +33,16 @@ class NewWay(BaseException):
 class Span:
     """How many steps do what the trial has done so far."""
 
-    def __init__(self, steps: int, known: list[bool] | None = None) -> None:
+    def __init__(self, steps: int, known: list[Any] | None = None) -> None:
         """`known` is the way that its branches are expected to go."""
-        self.steps, self.branches, self._known = steps, list[bool](), known
+        self.steps, self.branches, self._known = steps, list[Any](), known
 
-    def branch(self, is_taken: bool) -> bool:
-        if self._known is not None and self._known[len(self.branches) : len(self.branches) + 1] != [is_taken]:
+    def branch(self, answer: Any) -> Any:
+        """Notes a value by which Python may choose its way."""
+        if self._known is not None and self._known[len(self.branches) : len(self.branches) + 1] != [answer]:
             raise NewWay
-        self.branches.append(is_taken)
-        return is_taken
+        self.branches.append(answer)
+        return answer
 
     def cut(self, steps: int, reason: str) -> None:
         if steps < self.steps:
@@ -80,7 +81,7 @@ class Varying:
 
     def __bool__(self) -> bool:
         reason = "a branch on the step's number goes another way every few steps"
-        return self.span.branch(lifted(bool, self).constant(reason))
+        return bool(self.span.branch(lifted(bool, self).constant(reason)))
 
     def __index__(self) -> int:
         return operator.index(self.constant("a size or an index changes from step to step"))

@@ -143,12 +143,15 @@ def carrying(adapted: Adapted, attributes: Sequence[Attribute]) -> Adapted:
 
     def finish(stepped: StepResult) -> StepResult:
         remaining, taken = iter(stepped.state[len(given.state) :]), grid.taken()[_last_step(grid)]
+        known: dict[int, Tensor] = {}
         for each in attributes:
             leaves = [leaf if has_graph else leaf.detach() for has_graph, leaf in zip(each.has_graph, remaining)]
             leaves = leaves if taken.all() else [leaf[torch.from_numpy(taken)] for leaf in leaves]
             if each.in_place:
-                each.table[each.key].copy_(leaves[0])
+                target = each.table[each.key]  # BatchNorm writes without autograd's knowing, and other graphs rely on it
+                (target.data if each.key in ("running_mean", "running_var") else target).copy_(leaves[0])
             else:
+                leaves = list(map(known.setdefault, each.identities, leaves))
                 each.table[each.key] = trees.unflatten(each.structure, leaves)
         return stepped._replace(state=stepped.state[: len(given.state)])
 

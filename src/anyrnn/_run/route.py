@@ -172,7 +172,13 @@ def _next_rewrite(call: Call, backend: str, tried: _Rewrite, why: NotFusable) ->
 def _begins_otherwise(call: Call, attributes: Sequence[Attribute]) -> bool:
     """One holds nothing like what a step leaves there. After a first step on fewer rows, that may not matter."""
     unlike = [each for each in attributes if shapes_of(each.leaves() or []) != each.shapes]
-    return any(each.is_read or not call.is_remainder for each in unlike)
+    # What follows from such an attribute will have a graph only from the next step on.
+    is_gaining = any(each.is_read and each.gains_graph for each in attributes) and _are_several(attributes)
+    return is_gaining or any(each.is_read or not call.is_remainder for each in unlike)
+
+
+def _are_several(attributes: Sequence[Attribute]) -> bool:
+    return sum(len(each.shapes) for each in attributes) > 1
 
 
 def _suits_one_row(call: Call, backend: str) -> bool:
@@ -186,6 +192,9 @@ def _suits_one_row(call: Call, backend: str) -> bool:
 def _as_last_time(call: Call, backend: str, rewrite: _Rewrite, capture: Capture) -> Route | None:
     """This spares watching the step as it is. If the result is the same capture, nothing that matters has changed."""
     attributes = [each._replace(owner=each.owner()) for each in rewrite.attributes]
+    graphs = [[leaf.requires_grad for leaf in each.leaves() or ()] for each in attributes]
+    if _are_several(attributes) and any(each.is_read and each.has_graph != tuple(of) for each, of in zip(attributes, graphs)):
+        return None
     if _begins_otherwise(call, attributes) or (rewrite.as_one_row and not _suits_one_row(call, backend)):
         return None
     with contextlib.suppress(NotFusable):

@@ -130,7 +130,9 @@ class TraceCache:
         return None
 
     def has_other_context(self, record: Record, signature: Signature) -> bool:
-        return any(variant.signature != signature for variant in self._variants.get(_key(record, signature), ()))
+        """And no program for any length has come of that."""
+        variants = self._variants.get(_key(record, signature), ())
+        return any(each.signature != signature for each in variants) and not any(_generality(v)[0] for v in variants)
 
     def why_new(self, record: Record) -> str:
         if any(key == record.key and variants for (key, _), variants in list(self._variants.items())):

@@ -144,6 +144,9 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
     def _lower(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name in ("lift_fresh", "lift_fresh_copy"):
             return self._literal(func, args[0])
+        if name == "detach" and id(args[0]) not in self._traced:  # `Variable(weight)`, which makes another weight
+            with without_dispatch_modes():
+                return args[0].detach()
         _require_pure_and_static(func, name, args)
         # Rules are written for the overloads that reach a device, and not for the shorthands of those.
         if _is_shorthand(func):

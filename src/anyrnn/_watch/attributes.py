@@ -18,6 +18,8 @@ class Attribute(NamedTuple):
     shapes: tuple[Any, ...]  # with the dtypes and devices, of what a step leaves there
     has_graph: tuple[bool, ...]
     is_read: bool  # before it is set
+    gains_graph: bool = False  # what it held had none
+    identities: tuple[int, ...] = ()  # equal for leaves that are one tensor
 
     @property
     def table(self) -> dict[Any, Any]:
@@ -43,6 +45,8 @@ def attributes_among(
 ) -> list[Attribute] | None:
     """Right after a step. None if it has changed anything else."""
     found, read = [], set(map(id, log.weights))
+    stored = [holder.value.get(key) for holder, keys in changes if type(holder.value) is dict for key in keys]
+    read |= set(map(id, trees.tensors_in(stored)))  # to hand it on is to read it
     for holder, keys in changes:
         for key in keys:
             if holder.kind not in (Kind.ATTRIBUTES, Kind.ITEMS) or _table_of(holder.owner, key) is not holder.value:
@@ -53,8 +57,11 @@ def attributes_among(
                 return None
             leaves, structure = trees.flatten(value, "")
             has_graph = tuple([leaf.requires_grad for leaf in leaves])
-            is_read = not read.isdisjoint(map(id, trees.tensors_in(holder.contents.get(key))))
-            found.append(Attribute(holder.owner, key, False, structure, shapes_of(leaves), has_graph, is_read))
+            earlier = trees.tensors_in(holder.contents.get(key))
+            is_read = not read.isdisjoint(map(id, earlier))
+            gains = any(new.requires_grad and not old.requires_grad for old, new in zip(earlier, leaves))
+            notes = has_graph, is_read, gains, tuple(map(id, leaves))
+            found.append(Attribute(holder.owner, key, False, structure, shapes_of(leaves), *notes))
     for tensor in {id(tensor): tensor for tensor in log.written}.values():
         owner, key = snapshot.origin_of(tensor)
         if type(tensor) is not Tensor or tensor.requires_grad or _table_of(owner, key).get(key) is not tensor:
