@@ -85,6 +85,8 @@ bench-packages: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[packages]"
 	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/packages.txt
 	$(BIN)/python benchmarks/packages.py
+	$(BIN)/python benchmarks/package_loops.py
+	$(BIN)/python benchmarks/whole_models.py
 
 $(VENV)/emulated_cuda.so: tests/emulated_cuda.cpp $(VENV)/.installed-dev
 	torch=$$($(BIN)/python -c "import torch; print(torch.__path__[0])"); \

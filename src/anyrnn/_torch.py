@@ -71,7 +71,19 @@ TorchDispatchMode: Any = _needed("torch.utils._python_dispatch:TorchDispatchMode
 # Runs one of torch's Python functions so that a function mode sees the ops inside it. Older versions lack it.
 redispatch = optional("torch.overrides:redispatch_function")
 
-scripting = getattr(torch.jit, "_recursive", None)
+
+def around_scripting(context: Callable[[Any], contextlib.AbstractContextManager[None]]) -> None:
+    """From now on, torch.jit.script looks at a module inside this context."""
+    if (create := optional("torch.jit._recursive:create_script_module")) is None:
+        return
+
+    @functools.wraps(create)
+    def create_script_module(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with context(model):
+            return create(model, *args, **kwargs)
+
+    optional("torch.jit:_recursive").create_script_module = create_script_module
+
 
 # torch.func.
 without_functorch = _needed("torch._C:_DisableFuncTorch", contextlib.nullcontext)

@@ -6,6 +6,7 @@ import statistics
 import sys
 import textwrap
 import time
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -120,11 +121,13 @@ def _compare_speed(model: LanguageModel, chunk: Chunk) -> None:
         [part[:steps] for part in chunk.x], chunk.mask[:steps], chunk.starts[:steps]
     )  # padding would cost only the peers
     models = {"anyrnn": LanguageModel(), "the same cell in a plain PyTorch loop": LoopModel()}
+    models["that loop, unedited, after anyrnn.fuse"] = anyrnn.fuse(LoopModel())
     for copy in models.values():
         copy.load_state_dict(model.state_dict())
     models["torch.nn.LSTM (no LayerNorm, no resets)"] = StockModel()
     optimizers = {name: torch.optim.AdamW(copy.parameters(), 0) for name, copy in models.items()}
     times: dict[str, list[float]] = {name: [] for name in models}
+    warnings.filterwarnings("ignore", "anyrnn.fuse")  # a text may be too short for its loop to be fused
     for _ in range(1 + TIMING_ROUNDS):
         for name, copy in models.items():
             start = time.perf_counter()

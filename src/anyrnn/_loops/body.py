@@ -20,7 +20,7 @@ from anyrnn._loops.guess import Guess, Label
 from anyrnn._loops.items import Column, Items
 from anyrnn._loops.places import Path, Place, PlaceId, Unreadable, leaves_of, rebuilt
 from anyrnn._loops.tracks import Access, Slot, Track, as_columns, plain, positions_in, read_access, varies
-from anyrnn._loops.varying import Span, Unfusable, Varying, lifted
+from anyrnn._loops.varying import Span, Stop, Unfusable, Varying, lifted, trials
 from anyrnn._torch import without_torch_function
 from anyrnn._trace.recorder import is_users
 from anyrnn._watch.record import QUERIES
@@ -41,7 +41,7 @@ _PLAIN = (Tensor, nn.Parameter, int, float)
 _running = threading.local()
 
 
-class Wrong(BaseException):
+class Wrong(Stop):
     """The guess was, and has been mended."""
 
 
@@ -71,11 +71,13 @@ class Body(TorchFunctionMode):
         for place, at in guess.list_places:
             place.set(self.lists[at])
         item, earlier = None if items is None else self._item(items), getattr(_running, "body", None)
-        _running.body = self
+        _running.body, trials.is_stopped = self, False
         try:
             with self:
                 if function(item):
                     raise Unfusable("it ends at once")
+            if trials.is_stopped:
+                raise Unfusable("a size or an index changes from step to step, or it catches all exceptions")
         finally:
             _running.body = earlier
 
@@ -141,6 +143,7 @@ class Body(TorchFunctionMode):
         if self.ops > MAX_OPS or func in _DIFFERENTIATES:
             raise Unfusable("it calls backward" if func in _DIFFERENTIATES else f"a step has over {MAX_OPS} ops")
         if func in (Tensor.select, torch.select, Tensor.narrow, torch.narrow) and not kwargs and varies(args[2]):
+            trials.is_stopped = False  # torch has asked whether it is an index
             part = args[2] if len(args) == 3 else slice(args[2], args[2] + args[3])
             func, args = Tensor.__getitem__, (args[0], (*[slice(None)] * (args[1] % self._rank(args[0])), part))
         if func is Tensor.__getitem__ or func is Tensor.__setitem__:

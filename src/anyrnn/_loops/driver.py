@@ -24,7 +24,7 @@ from anyrnn._core.errors import NotFusable, OtherBranch, first_line, logger
 from anyrnn._core.generators import get_draws, set_draws
 from anyrnn._core.modes import autocast_state, in_backward, is_intercepted
 from anyrnn._core.trees import tensors_in
-from anyrnn._loops.body import Helpers
+from anyrnn._loops.body import Helpers, Wrong
 from anyrnn._loops.guess import Before, Habit, Loop
 from anyrnn._loops.items import Column, Items, count_of, items_of, over_tensors
 from anyrnn._loops.joins import joining
@@ -278,8 +278,11 @@ class _Run:
         items = items_of(self._iterator) if self._is_counted else None
         with _inactive():
             loop.items = items and over_tensors(items, self._tensor)
-            trial = survey(loop, guess, steps, self._history.vetted)
-            return make_plan(loop, trial, trial.body.span.steps == self._left() and not self._site.code.emits)
+            while True:
+                trial = survey(loop, guess, steps, self._history.vetted)
+                guess, reaches_end = trial.body.guess, trial.body.span.steps == self._left()
+                with contextlib.suppress(Wrong):  # which happens at most once for each slot
+                    return make_plan(loop, trial, reaches_end and not self._site.code.emits)
 
     def _scan(self, loop: Loop, plan: Plan, most: int) -> Generator[Any, None, bool]:
         """False if it has only compared a new program with the loop."""

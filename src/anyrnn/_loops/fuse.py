@@ -20,6 +20,7 @@ from anyrnn._loops.driver import History, active
 from anyrnn._loops.rewrite import has_loops
 from anyrnn._nn.convert import convert_layers, revert_layers
 from anyrnn._nn.layers import uses_of
+from anyrnn._torch import around_scripting
 
 MAX_KINDS = 64
 
@@ -115,6 +116,26 @@ def _fused_methods(model: nn.Module) -> Iterator[tuple[nn.Module, str, "functool
                 yield module, name, value
 
 
+def _unfuse(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
+    methods = list(_fused_methods(model))
+    for module, name, method in methods:
+        del vars(module)[name]
+        if method.args[1] is not None:
+            vars(module)[name] = method.args[1]
+    return methods
+
+
+@around_scripting
+@contextlib.contextmanager
+def _unfused(model: nn.Module) -> Iterator[None]:
+    methods = _unfuse(model)
+    try:
+        yield
+    finally:
+        for module, name, method in methods:
+            vars(module)[name] = method
+
+
 def _entrances(module: nn.Module, is_root: bool) -> set[str]:
     """The methods through which a user may come to a loop: `forward`, and those of a class that has one itself."""
     names: dict[str, Any] = {}
@@ -184,10 +205,7 @@ def revert(target: _Target) -> _Target:
         _session_of(target).is_reverted = True
         original = target.__wrapped__  # type: ignore[attr-defined]
         return original.__get__(target.__self__) if inspect.ismethod(target) else original  # type: ignore[no-any-return]
-    for module, name, method in list(_fused_methods(target)):
-        del vars(module)[name]
-        if method.args[1] is not None:
-            vars(module)[name] = method.args[1]
+    _unfuse(target)
     revert_layers(target)
     return target
 

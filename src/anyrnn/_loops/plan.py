@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyrnn._loops.body import Body, WrittenList
+from anyrnn._loops.body import Body, WrittenList, Wrong
 from anyrnn._loops.guess import Label, Loop
 from anyrnn._loops.places import UNBOUND, PlaceId, Unreadable, leaves_of, mutable_parts, rebuilt
 from anyrnn._loops.survey import Trial
@@ -52,10 +52,12 @@ class Plan:
         labels += [label for each in self.state for label in each[:2]]
         kinds = [(leaf.shape, leaf.dtype, leaf.requires_grad) for leaf in self.trial.stand_ins.values()]
         numbered = [order.get(label, label if label[0] == "lag" else None) for label in labels]
+        kinds += [each.has_grad or each.first.requires_grad for each in self.state]  # type: ignore[misc]
         return len(self.inputs), len(self.outputs), *numbered, *kinds
 
 
 def make_plan(loop: Loop, trial: Trial, may_take_last: bool) -> Plan:
+    """Raises `Wrong` if it has mended the trial's guess."""
     plan, body = Plan(trial), trial.body
     if trial.log.obstacle:
         raise Unfusable(trial.log.obstacle)
@@ -156,6 +158,11 @@ def _add_slots(plan: Plan, read: list[Label], in_place: set[Label]) -> None:
             plan.inputs[label] = lambda steps, slot=slot, path=path, copies=is_changed: (  # type: ignore[misc]
                 slot.read(steps, path).clone() if copies else slot.read(steps, path)
             )
+    for label, (_, at, path, _) in plan.aliases.items():
+        written = plan.outputs.get(("left", "slot", at, path))
+        if written is not None and written.requires_grad and not plan.trial.stand_ins[label].requires_grad:
+            body.guess.needs_grad.add(label)
+            raise Wrong
     for (_, at, path), most in lags.items():
         writer, value = writers[at], plan.outputs.get(("left", "slot", at, path))
         if most > MAX_LAG or value is None:
@@ -165,7 +172,7 @@ def _add_slots(plan: Plan, read: list[Label], in_place: set[Label]) -> None:
             if not isinstance(first, Tensor) or (first.shape, first.dtype) != (value.shape, value.dtype):
                 raise Unfusable("what it reads back from its output changes its shape or dtype", 1)
             leaving = ("left", "slot", at, path) if lag == 1 else ("lag", at, path, lag - 1)
-            plan.state.append(Carried(("lag", at, path, lag), leaving, first, False))  # nothing reads it afterwards
+            plan.state.append(Carried(("lag", at, path, lag), leaving, first, value.requires_grad))
 
 
 def _require_plain_writes(slot: Slot, slots: list[Slot], writers: list[Slot], steps: int) -> None:

@@ -105,6 +105,10 @@ class _Step:
         given = list(map(_from_rows, given, rows.axes)) if rows else [leaf.squeeze(0) for leaf in given]
         entered = dict(zip([*plan.inputs, *(each.entering for each in plan.state)], given))
 
+        for each in plan.state:  # the tracer takes all state to need a gradient, which some ops refuse
+            if not each.has_grad and not each.first.requires_grad:
+                entered[each.entering] = entered[each.entering].detach()
+
         def provide(label: Label, _: Any) -> Tensor:
             return entered.get(plan.aliases.get(label, label), trial.stand_ins[label])
 

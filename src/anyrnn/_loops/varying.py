@@ -7,6 +7,7 @@ step, and the *span* of the trial ends before the first step that would give ano
 
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,8 +18,19 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 MIN_SPAN = 11
 
 
-class Unfusable(BaseException):
-    """The loop goes on as written. It is no `Exception`, which the body might catch."""
+trials = threading.local()  # `is_stopped`: this thread's has been, even if the body has caught that
+
+
+class Stop(BaseException):
+    """Ends a trial. It is no `Exception`, which the body might well catch."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        trials.is_stopped = True
+
+
+class Unfusable(Stop):
+    """The loop goes on as written."""
 
     def __init__(self, reason: str, retry_after: int | None = None) -> None:
         """After so many more steps, it may be otherwise."""
@@ -26,7 +38,7 @@ class Unfusable(BaseException):
         self.reason, self.retry_after = reason, retry_after
 
 
-class NewWay(BaseException):
+class NewWay(Stop):
     """A trial is about to run code that may not have been vetted."""
 
 
@@ -46,9 +58,9 @@ class Span:
 
     def cut(self, steps: int, reason: str) -> None:
         if steps < self.steps:
-            self.steps = steps
             if steps < MIN_SPAN:
                 raise Unfusable(reason, steps)
+            self.steps = steps
 
     def cut_where_unequal(self, first: Iterable[Any], second: Iterable[Any], reason: str) -> None:
         self.cut(count_equal(first, second, self.steps), reason)

@@ -5,8 +5,10 @@ faster. Bad arguments take the same way, and so get torch's errors. Only a packe
 """
 
 import abc
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,7 +31,7 @@ from anyrnn._nn.packing import prefers_packing, run_packed, run_pieces
 from anyrnn._nn.stack import run_stack, scan_directions
 from anyrnn._run import execute, route
 from anyrnn._scan import scan
-from anyrnn._torch import in_forward_mode, in_transform, is_tracing, scripting
+from anyrnn._torch import in_forward_mode, around_scripting, in_transform, is_tracing
 
 
 def original_of(kind: type) -> Any:
@@ -199,26 +201,18 @@ class RNN(_Layer, nn.RNN):
 REPLACEMENTS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
 
 
-def _script_as_torchs(create: Any) -> Any:
-    """torch.jit.script can compile only torch's own classes, so the layers have those for as long as it looks."""
-
-    @functools.wraps(create)
-    def create_script_module(model: Any, *args: Any, **kwargs: Any) -> Any:
-        modules = model.modules() if isinstance(model, nn.Module) else ()
-        layers = [(module, type(module)) for module in modules if isinstance(module, _Layer)]
-        try:
-            for layer, kind in layers:
-                layer.__class__ = original_of(kind)
-            return create(model, *args, **kwargs)
-        finally:
-            for layer, kind in layers:
-                layer.__class__ = kind
-
-    return create_script_module
-
-
-if hasattr(scripting, "create_script_module"):
-    scripting.create_script_module = _script_as_torchs(scripting.create_script_module)
+@around_scripting
+@contextlib.contextmanager
+def _as_torchs(model: nn.Module) -> Iterator[None]:
+    """torch.jit.script can compile only torch's own classes."""
+    layers = [(module, type(module)) for module in model.modules() if isinstance(module, _Layer)]
+    try:
+        for layer, kind in layers:
+            layer.__class__ = original_of(kind)
+        yield
+    finally:
+        for layer, kind in layers:
+            layer.__class__ = kind
 
 
 def _check_packed(layer: nn.RNNBase, input: PackedSequence, hx: Any) -> None:

@@ -163,7 +163,7 @@ def on_each_call(
             return
         shown.add(id(frame.f_code))
         notice(frame)
-        if getattr(earlier, "__code__", None) is hook.__code__:
+        if getattr(earlier, "__code__", None) is sys._getframe().f_code:
             earlier(frame, event, None)
 
     earlier: Any = sys.getprofile()
