@@ -33,7 +33,9 @@ def bare(package):
     for end in range(1, package.count(".") + 2):
         parts = package.split(".")[:end]
         if (name := ".".join(parts)) not in sys.modules:
-            root = sys.modules[parts[0]].__path__ if end > 1 else importlib.util.find_spec(name).submodule_search_locations
+            root = (
+                sys.modules[parts[0]].__path__ if end > 1 else importlib.util.find_spec(name).submodule_search_locations
+            )
             sys.modules[name] = types.ModuleType(name)
             sys.modules[name].__path__ = [str(Path(root[0], *parts[1:]))]
 
@@ -163,7 +165,10 @@ def torch_kf():
     from torch_kf import GaussianState, KalmanFilter
 
     moves = torch.eye(4) + torch.eye(4).roll(2, 1).triu() / 9
-    kalman, measures = KalmanFilter(moves, torch.eye(4)[:2], torch.eye(4) / 9, torch.eye(2)), torch.randn(100, 100, 2, 1)
+    kalman, measures = (
+        KalmanFilter(moves, torch.eye(4)[:2], torch.eye(4) / 9, torch.eye(2)),
+        torch.randn(100, 100, 2, 1),
+    )
     state = GaussianState(torch.zeros(100, 4, 1), torch.eye(4).repeat(100, 1, 1))
     return lambda: kalman.filter(state, measures, return_all=True).mean, []
 
@@ -191,7 +196,9 @@ def dreamer():
 
 @loop
 def torchrl():
-    found = definitions("torchrl.objectives.value.functional", "generalized_advantage_estimate", _transpose_time=lambda f: f)
+    found = definitions(
+        "torchrl.objectives.value.functional", "generalized_advantage_estimate", _transpose_time=lambda f: f
+    )
     values, done = torch.randn(3, 16, 512, 1), torch.rand(16, 512, 1) < 0.02
     return lambda: found.generalized_advantage_estimate(0.99, 0.95, *values, done), []
 
@@ -200,7 +207,11 @@ def torchrl():
 def torchdiffeq():
     from torchdiffeq import odeint
 
-    field, first, times = nn.Sequential(nn.Linear(4, 50), nn.Tanh(), nn.Linear(50, 4)), rand(32, 4), torch.linspace(0, 2, 100)
+    field, first, times = (
+        nn.Sequential(nn.Linear(4, 50), nn.Tanh(), nn.Linear(50, 4)),
+        rand(32, 4),
+        torch.linspace(0, 2, 100),
+    )
     return lambda: odeint(lambda _, y: field(y), first, times, method="rk4"), [first, *field.parameters()]
 
 
@@ -248,7 +259,11 @@ def metnet():
 def pypots():
     bare("pypots.nn.modules.grud")
     model = imported("pypots.nn.modules.brits.backbone").BackboneRITS(48, 35, 128)
-    inputs = {"X": torch.randn(32, 48, 35), "missing_mask": torch.rand(32, 48, 35).round(), "deltas": torch.rand(32, 48, 35)}
+    inputs = {
+        "X": torch.randn(32, 48, 35),
+        "missing_mask": torch.rand(32, 48, 35).round(),
+        "deltas": torch.rand(32, 48, 35),
+    }
     return called(model, {"forward": inputs}, "forward")
 
 
@@ -295,14 +310,21 @@ def main(argv=None):
         expected, start = seeded(contenders["plain"]), time.perf_counter()
         first = seeded(contenders["anyrnn"])
         first_time = time.perf_counter() - start
-        if (error := max(worst_error(found, expected) for found in (first, seeded(contenders["anyrnn"])))) > max(1e-5, 10 * rounding):
+        if (error := max(worst_error(found, expected) for found in (first, seeded(contenders["anyrnn"])))) > max(
+            1e-5, 10 * rounding
+        ):
             raise SystemExit(f"{name} differs from the package's own loop by {error:.1e} relative")
         times = take_turns(contenders, args.seconds, 5)
         ours, gain = statistics.median(times["anyrnn"]), ratio(times["plain"], times["anyrnn"])
         gains, compiles = [*gains, gain.median], [*compiles, first_time - ours]
-        ways = {entry.reason or entry.backend: None for entry in anyrnn.report(fused) if "fewer" not in str(entry.reason)}
+        ways = {
+            entry.reason or entry.backend: None for entry in anyrnn.report(fused) if "fewer" not in str(entry.reason)
+        }
         print(f"  {name:<18}{compiles[-1]:5.1f} s {1e3 * ours:8.2f} ms  {gain!s:<24}", "; ".join(ways), flush=True)
-    print(f"{sum(gain >= 2 for gain in gains)} of {len(gains)} gain 2x or more. Geometric mean {geometric_mean(gains):.2f}x,", end=" ")
+    print(
+        f"{sum(gain >= 2 for gain in gains)} of {len(gains)} gain 2x or more. Geometric mean {geometric_mean(gains):.2f}x,",
+        end=" ",
+    )
     print(f"least {min(gains):.2f}x. Median compile time {statistics.median(compiles):.1f} s.")
 
 

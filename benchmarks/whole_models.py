@@ -57,7 +57,9 @@ def main(argv=None):
             if (error := max(worst_error(contenders["anyrnn"](), contenders["plain"]()) for _ in range(2))) > 1e-4:
                 raise SystemExit(f"{name} differs from the plain model by {error:.1e} relative")
             times = take_turns(contenders, args.seconds)
-            line += f"{1e3 * statistics.median(times['anyrnn']):8.1f} ms  {ratio(times['plain'], times['anyrnn'])!s:<24}"
+            line += (
+                f"{1e3 * statistics.median(times['anyrnn']):8.1f} ms  {ratio(times['plain'], times['anyrnn'])!s:<24}"
+            )
         if plain.can_generate():
             texts = [model.generate(x[:, :40], max_new_tokens=16, do_sample=False) for model in (plain, fused)]
             if not torch.equal(*texts):

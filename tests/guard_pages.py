@@ -221,7 +221,9 @@ def _set_inner_buffers_apart(fence):
         if not fence.apart or part in (*Region, "accumulators", "totals"):  # a worker reads the others' sums
             return original(self, part)
         rows, tokens = self.job.number("tile_rows"), self.job.number("block_tokens")
-        sums = [(node.params[0], total.pitch) for node, total in self.schedule.accumulators.items() if node.op == "outer"]
+        sums = [
+            (node.params[0], total.pitch) for node, total in self.schedule.accumulators.items() if node.op == "outer"
+        ]
         sizes = {"progress": rows.like(8 * len(frame.PROGRESS) * plan.MAX_PHASES), "cursors": rows * 8}
         panels = [tokens.at_least(vectors) * pitch for vectors, pitch in sums]
         sizes["block_panels"] = functools.reduce(Value.at_least, panels, tokens.like(0))

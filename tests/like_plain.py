@@ -10,7 +10,9 @@ import anyrnn
 def arguments(steps, rows, width, dtype=torch.float32):
     draw = torch.Generator().manual_seed(steps)
     shapes = (steps, rows, width), (rows, width), (width, width)
-    return [(torch.randn(shape, generator=draw) / scale).to(dtype) for shape, scale in zip(shapes, (1, 1, 2 * width**0.5))]
+    return [
+        (torch.randn(shape, generator=draw) / scale).to(dtype) for shape, scale in zip(shapes, (1, 1, 2 * width**0.5))
+    ]
 
 
 def outcome(function, given, grad):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -366,11 +367,162 @@ def complex_numbers(x, h, w):
     return z
 
 
-@as_written("every few steps")
-def a_branch_every_third_step(x, h, w):
+@fused
+def every_other_step_differs(x, h, w):
+    ys = []
     for t in range(len(x)):
-        h = step(x[t], h, w) if t % 3 else -h
+        h = step(x[t], h, w)
+        if t % 2 == 0:
+            ys.append(h)
+            h = h.detach()
+    return torch.stack(ys), h, t
+
+
+@fused
+def a_tensor_that_grows(x, h, w):
+    ys, backwards = h[:, None], torch.empty(0)
+    for x_t in x:
+        h = step(x_t, ys[:, -1], w)
+        ys = torch.cat((ys, h[:, None]), dim=1)
+        backwards = torch.cat([h[None], backwards])
+    return ys, backwards
+
+
+@fused
+def a_tuple_and_a_list_that_are_replaced(x, h, w):
+    hs, ys = (h,), []
+    for x_t in x:
+        hs += (step(x_t, hs[-1], w),)
+        ys = [hs[-1] * 2] + ys  # noqa: RUF005
+    return hs, ys
+
+
+@fused
+def inserted_at_the_front(x, h, w):
+    returns = [h]
+    for t in reversed(range(len(x))):
+        returns.insert(0, x[t] + returns[0] @ w)
+    return torch.stack(returns)
+
+
+@fused
+def the_last_few_of_a_list(x, h, w):
+    hs = [h]
+    for t in itertools.count():
+        if t == len(x):
+            break
+        hs.append(step(x.select(dim=0, index=t), sum(hs[-3:]) / 3, w))
+    return hs
+
+
+@fused
+def views_taken_in_the_loop(x, h, w):
+    x = x.transpose(0, 1)
+    for t in range(x.shape[1]):
+        h = step(x.transpose(0, 1)[t] + x.detach()[..., :1][:, t], h, w)
     return h
+
+
+@fused
+def a_first_item_that_needs_no_gradient(x, h, w):
+    state, ys = torch.zeros_like(h), []
+    for x_t in [torch.ones_like(h), *x]:
+        state = torch.tanh(state / 2 + x_t)
+        ys.append(state)
+    return torch.stack(ys)
+
+
+@fused
+def the_first_state_is_written_to(x, h, w):
+    first = v = h.clone()
+    table = earliest = {"h": h}
+    for x_t in x:
+        v += x_t
+        v = v / 2
+        table["h"] = step(v, table["h"], w)
+        table = {"h": table["h"] / 2}
+    return first, v, earliest, table
+
+
+@fused
+def second_names_that_are_written_to_later(x, h, w):
+    x, out, notes = x.clone(), torch.zeros_like(x), {"scale": 1}
+    ys, same, inputs, views, befores, pairs = [], [], [], [], [], []
+    for t in range(len(x)):
+        befores.append(h)
+        h = x[t] + h / 2
+        out[t] = h
+        ys.append(h)
+        same.append(h[None])
+        inputs.append(x[t])
+        views.append(out[t])
+        pairs.append(pair := [h * 2, notes])
+    x.mul_(2), out.add_(1), ys[20].mul_(3), notes.update(scale=2), pair.append(1)
+    return torch.stack(ys), torch.cat(same), inputs, views, torch.stack(befores), pairs
+
+
+@fused
+def what_a_step_reads_is_changed_before_backward(x, h, w):
+    x, bias = x.clone(), torch.ones_like(w[0])
+    for t in range(len(x)):
+        h = step(x[t] + bias, h, w)
+    x *= 2
+    bias += 1
+    return h
+
+
+@fused
+def a_clock_in_float64(x, h, w):
+    ys = []
+    for t in range(len(x)):
+        h = step(x[t], h, w)
+        ys.append(h.double() + (1.7e9 + t / 2))
+    return torch.stack(ys) - 1.7e9
+
+
+@as_written("every few steps")
+def a_branch_on_square_numbers(x, h, w):
+    for t in range(len(x)):
+        h = step(x[t], h, w) if math.sqrt(t) % 1 else -h
+    return h
+
+
+@as_written("changes the items")
+def returns_stored_in_the_transitions(x, h, w):
+    transitions = [{"reward": reward} for reward in x]
+    for transition in reversed(transitions):
+        h = transition["return"] = transition["reward"] + h / 2
+    return transitions
+
+
+@as_written("second name")
+def two_lists_that_swap(x, h, w):
+    first = old = [h]
+    new = [None]
+    for x_t in x:
+        new[0] = step(x_t, old[0], w)
+        old, new = new, old
+    return first, old, new
+
+
+@as_written("has another name")
+def a_result_and_a_slice_of_it(x, h, w):
+    ys, parts = [], []
+    for x_t in x:
+        h = x_t + h / 2
+        ys.append(h)
+        parts.append(h[:, :2])
+    ys[20].zero_()
+    return parts
+
+
+@as_written("NaN")
+def padding_that_is_not_a_number(x, h, w):
+    ys = []
+    for x_t in torch.cat([x[:2], torch.full_like(x, math.nan)]):
+        h = step(x_t, h, w)
+        ys.append(h)
+    return ys[1]
 
 
 @as_written("reads all of a list")

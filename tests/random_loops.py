@@ -34,6 +34,10 @@ MORE = [
     "if ({h} > 99).any(): break",
     "box.last = {h}[:, :2]",
     "mine = {h} + 1",
+    "grown = torch.cat([grown, {h}[None]])",
+    "front.insert(0, {h})",
+    "mine = {x}",
+    "if t % 2: {h} = -{h}",
 ]
 TEMPLATE = """
 import types
@@ -47,9 +51,10 @@ def run(x, h, w):
     T, x = len(x), x.movedim(0, {axis})
     box, table, pair = types.SimpleNamespace(h=h, last=None), {{"h": h}}, [None, h]
     ys, out, loss, total, count, older, old, mine, t = [], torch.zeros_like(x), 0, torch.zeros_like(h), 0, h, h, None, -1
+    grown, front = h[None], []
     {head}
         {body}
-    return h, box.h, box.last, table, pair, ys, out, loss, total, count, {results}
+    return h, box.h, box.last, table, pair, ys, out, loss, total, count, grown, front, {results}
 """
 
 

@@ -59,7 +59,9 @@ def test_a_model_is_changed_in_place_and_others_are_not():
     assert_close(model[0].h, plain[0].h)
     assert_close(model[0].last(X), plain[0].last(X))
     (entry,) = anyrnn.report(model)
-    assert (entry.backend, entry.reason, entry.calls) == ("fused", None, 3) and entry.source in str(anyrnn.report(model))
+    assert (entry.backend, entry.reason, entry.calls) == ("fused", None, 3) and entry.source in str(
+        anyrnn.report(model)
+    )
     assert not anyrnn.report(plain) and Looping.forward.__code__ is code
     assert list(model.state_dict()) == list(plain.state_dict())
     assert list(inspect.signature(model[0].forward).parameters) == ["x"]
@@ -135,7 +137,11 @@ SOURCE = "def run(x, h, w):\n    for x_t in x:\n        h = (x_t + h @ w).tanh()
 
 
 def test_source_as_a_notebook_keeps_it_or_none_or_stale(monkeypatch):
-    for name, kept, reason in (("<cell 1>", SOURCE, None), ("<none>", "", "not kept"), ("<old>", SOURCE.replace("+", "-"), "not what")):
+    for name, kept, reason in (
+        ("<cell 1>", SOURCE, None),
+        ("<none>", "", "not kept"),
+        ("<old>", SOURCE.replace("+", "-"), "not what"),
+    ):
         monkeypatch.setitem(linecache.cache, name, (len(kept), None, kept.splitlines(True), name))
         exec(compile(SOURCE, name, "exec"), namespace := {"__name__": "__main__"})
         fused = anyrnn.fuse(namespace["run"])
@@ -165,7 +171,11 @@ def test_bad_targets(target):
 
 def test_a_scan_that_differs_from_the_loop_is_not_used(monkeypatch):
     run = rows.Scan.run
-    monkeypatch.setattr(rows.Scan, "run", lambda scan: (found := run(scan))._replace(outputs={at: y + 1 for at, y in found.outputs.items()}))
+    monkeypatch.setattr(
+        rows.Scan,
+        "run",
+        lambda scan: (found := run(scan))._replace(outputs={at: y + 1 for at, y in found.outputs.items()}),
+    )
     with pytest.warns(UserWarning, match="does not give what the loop gives"):
         assert_like_plain(loops.by_range, anyrnn.fuse(loops.by_range), arguments(40, 3, 5), tolerance=0)
 
@@ -182,11 +192,41 @@ def test_a_second_derivative(name):
         assert_close(found[-1], found[0], tolerance=1e-4)
 
 
-def test_a_retained_gradient_of_a_step_raises():
-    hs = anyrnn.fuse(loops.while_the_list_is_short)(*(leaf.requires_grad_() for leaf in arguments(40, 3, 5)))
-    hs[20].retain_grad()
-    with pytest.raises(RuntimeError, match="retains its gradient"):
-        sum(hs).sum().backward()
+@pytest.mark.parametrize("way", ["retain", "hook", "grad", "backward"])
+def test_the_gradient_at_a_step_is_refused(way):
+    x, h, w = (leaf.requires_grad_() for leaf in arguments(40, 3, 5))
+    hs = anyrnn.fuse(loops.while_the_list_is_short)(x, h, w)
+    ways = {
+        "retain": lambda: (hs[20].retain_grad(), hs[-1].sum().backward()),
+        "hook": lambda: hs[20].register_hook(print),
+        "grad": lambda: torch.autograd.grad(hs[-1].sum(), [w, hs[20]], allow_unused=True),
+        "backward": lambda: torch.stack(hs).sum().backward(inputs=[hs[20]]),
+    }
+    with pytest.raises(RuntimeError, match=r"anyrnn\.revert"):
+        ways[way]()
+
+
+def test_the_gradient_at_the_final_state_is_whole():
+    fused = anyrnn.fuse(loops.by_range)
+    for function in (loops.by_range, fused, fused, fused):
+        ys, h, _ = function(*(leaf.requires_grad_() for leaf in arguments(40, 3, 5)))
+        assert torch.equal(torch.autograd.grad(ys.sum() + h.sum(), h)[0], torch.full((3, 5), 2.0))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda model: model._replicate_for_data_parallel()])
+def test_a_shallow_copy_runs_itself(duplicate):
+    model = anyrnn.fuse(Looping())
+    twin = duplicate(model)
+    twin(X)
+    assert "h" in vars(twin) and vars(model).get("h") is None and twin.forward.__self__ is twin
+
+
+def test_a_global_hook_runs_at_every_step_and_no_more():
+    model, seen = anyrnn.fuse(Looping()), []
+    model(X)
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        model(X)
+    assert seen.count(model.cell) == len(X)
 
 
 @pytest.mark.parametrize("name", ["backwards_into_a_buffer", "by_range", "state_in_containers"])

@@ -85,7 +85,10 @@ def test_only_the_contracts_names_are_public():
         "to_dense",
         "Stateful",
         "data.Lanes",
-        "convert", "fuse", "report", "revert",
+        "convert",
+        "fuse",
+        "report",
+        "revert",
         "export_onnx",
     ]
     + [f"nn.{name}" for name in anyrnn.nn.__all__],

@@ -4,7 +4,6 @@ Each such tensor has a *label*, and whoever runs the body provides the tensor fo
 out what the body does, and as the cell of a scan.
 """
 
-import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -15,15 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from anyrnn._core.trees import mapped
-from anyrnn._loops.guess import Guess, Label
-from anyrnn._loops.items import Column, Items
-from anyrnn._loops.places import Path, Place, PlaceId, Unreadable, leaves_of, rebuilt
-from anyrnn._loops.tracks import Access, Slot, Track, as_columns, plain, positions_in, read_access, varies
-from anyrnn._loops.varying import Span, Stop, Unfusable, Varying, lifted, trials
+from anyrnn._core.trees import mapped, tensors_in
+from anyrnn._loops.collected import Growing, WrittenList
+from anyrnn._loops.guess import Guess, Label, Loop
+from anyrnn._loops.items import Column, Items, every
+from anyrnn._loops.places import Path, Place, PlaceId, Unreadable, leaves_of, parts_of, rebuilt
+from anyrnn._loops.tracks import Access, Slot, Track, as_columns, plain, read_access, varies
+from anyrnn._loops.varying import Span, Unfusable, Varying, Wrong, lifted, trials
 from anyrnn._torch import without_torch_function
 from anyrnn._trace.recorder import is_users
-from anyrnn._watch.record import QUERIES
+from anyrnn._watch.record import QUERIES, memory_of
 
 MAX_OPS = 2000
 # A narrow slice of a buffer that the loop writes to is taken position by position, so that it can read earlier steps.
@@ -36,13 +36,11 @@ _DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _LITERALS = (torch.tensor, torch.as_tensor, torch.scalar_tensor, Tensor.new_tensor)
 _FILLS = (torch.full, torch.full_like, Tensor.new_full)
 _NEW = (Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full, Tensor.new_tensor)
+_CATS = (torch.cat, torch.concat, torch.concatenate)
+_PICKS = (Tensor.select, torch.select, Tensor.narrow, torch.narrow)
 _CASTS = (Tensor.to, Tensor.type_as)
 _PLAIN = (Tensor, nn.Parameter, int, float)
-_running = threading.local()
-
-
-class Wrong(Stop):
-    """The guess was, and has been mended."""
+running = threading.local()
 
 
 class Body(TorchFunctionMode):
@@ -52,6 +50,7 @@ class Body(TorchFunctionMode):
         self.slots: dict[int, Slot] = {}
         self.numbers: dict[Label, tuple[list[Any], torch.dtype]] = {}  # that have met a tensor
         self.entered: dict[PlaceId, Any] = {}  # what each place has been given
+        self.given: dict[PlaceId, dict[Path, Any]] = {}  # the parts that those had
         self.lists = {at: WrittenList(self, *pair) for at, pair in guess.lists.items()}
         self.swaps: dict[int, Tensor] = {}  # what ops get in place of a tensor, by its id
         self.shapes: dict[int, Callable[[torch.Size], torch.Size]] = {}  # and what its shape is said to be
@@ -59,27 +58,31 @@ class Body(TorchFunctionMode):
         self.altered: dict[int, Tensor] = {}  # those of the guess that it has met
         self.asked: dict[int, Tensor] = {}  # by id, those whose shapes it has read
         self.windows: list[Tensor] = []  # copies that stand for views
-        self.is_double, self.ops, self._writes = False, 0, 0
+        self.ops, self._writes = 0, 0
+        self._unary: dict[int, tuple[Any, ...]] = {}  # by the id of its result, an op on one tensor
+        self._arguments: Any = ()  # of the op that is running
 
-    def run(self, function: Callable[[Any], Any], items: Items | None) -> None:
+    def run(self, loop: Loop) -> None:
         """The caller must `restore` the places, and set back whatever else the step has changed."""
         guess = self.guess
         self._earlier = [(place, place.get()) for place in [*guess.places.values(), *(p for p, _ in guess.list_places)]]
         for at, place in guess.places.items():
             self.entered[at] = Unreadable(place.name) if at in guess.unreadable else self._entering(at, place.get())
+            self.given[at] = parts_of(self.entered[at])
             place.set(self.entered[at])
         for place, at in guess.list_places:
             place.set(self.lists[at])
-        item, earlier = None if items is None else self._item(items), getattr(_running, "body", None)
-        _running.body, trials.is_stopped = self, False
+        items = [loop.items and self._item(every(loop.items, first, loop.period)) for first in range(loop.period)]
+        earlier = getattr(running, "body", None)
+        running.body, trials.is_stopped = self, False
         try:
             with self:
-                if function(item):
+                if any(map(loop.function, items)):
                     raise Unfusable("it ends at once")
             if trials.is_stopped:
                 raise Unfusable("a size or an index changes from step to step, or it catches all exceptions")
         finally:
-            _running.body = earlier
+            running.body, self._arguments, self._unary = earlier, (), {}
 
     def restore(self) -> None:
         for place, value in self._earlier:
@@ -88,6 +91,9 @@ class Body(TorchFunctionMode):
             del written.body  # or the two would keep each other, and their tensors, until the next collection
 
     def _entering(self, at: PlaceId, value: Any) -> Any:
+        if at in self.guess.growing:
+            growth, parts = self.guess.growing[at]
+            return Growing(self.lists[id(parts)], growth, value)
         new = {}
         for path, leaf in leaves_of(value).items():
             if (label := ("place", at, path)) in self.guess.counters:
@@ -127,22 +133,31 @@ class Body(TorchFunctionMode):
             slot.value = self._provide(self.label_of(slot, ()), lambda: slot.at(positions[0]))
             return slot.value
         first = track.source[positions[0]]
-        leaves = leaves_of(first) if id(track.source) in self.lists else as_columns(slot, self.span)
+        is_written = any(track.source is written.source for written in self.lists.values())
+        leaves = leaves_of(first) if is_written else as_columns(slot, self.span)
         for path, leaf in leaves.items():
             if isinstance(leaf, Tensor):
                 leaves[path] = self._provide(self.label_of(slot, path), lambda leaf=leaf: leaf)  # type: ignore[misc]
-            elif id(track.source) in self.lists:
+            elif is_written:
                 raise Unfusable("it reads back from a list what is not a tensor")
         slot.value = rebuilt(first, leaves, copies=True)
+        slot.given = parts_of(slot.value)
         return slot.value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in QUERIES:
             return self._query(func, args, kwargs or {}, is_users(sys._getframe(1)))
-        self.ops += 1
+        self.ops, self._arguments = self.ops + 1, (args, kwargs)
         if self.ops > MAX_OPS or func in _DIFFERENTIATES:
             raise Unfusable("it calls backward" if func in _DIFFERENTIATES else f"a step has over {MAX_OPS} ops")
-        if func in (Tensor.select, torch.select, Tensor.narrow, torch.narrow) and not kwargs and varies(args[2]):
+        if self.ops in self.guess.views:
+            return self.guess.views[self.ops]
+        if func in _CATS and (grown := next((part for part in args[0] if type(part) is Growing), None)) is not None:
+            with self:
+                return grown.concatenated(*args, *(kwargs or {}).values())
+        if func in _PICKS and any(map(varies, (*args, *(kwargs or {}).values()))):
+            args = *args, *(kwargs[name] for name in ("dim", "index", "start", "length") if name in (kwargs or ()))
+            kwargs = None
             trials.is_stopped = False  # torch has asked whether it is an index
             part = args[2] if len(args) == 3 else slice(args[2], args[2] + args[3])
             func, args = Tensor.__getitem__, (args[0], (*[slice(None)] * (args[1] % self._rank(args[0])), part))
@@ -167,7 +182,23 @@ class Body(TorchFunctionMode):
                 args = mapped(self._operand, args)
                 break
         result = func(*args, **mapped(self._operand, kwargs)) if kwargs else func(*args)
+        if type(result) is Tensor and args and type(args[0]) in _PLAIN[:2]:
+            self._unary[id(result)] = self.ops, func, args, kwargs or {}, result
         return self.span.branch(result) if type(result) in (bool, int, float) else result
+
+    def _take_outside(self, tensor: Tensor) -> Tensor | None:
+        """Makes it ahead of the step, if it is a view of a tensor from outside."""
+        if self._is_outside(tensor):
+            return tensor
+        if id(tensor) not in self._unary:
+            return None
+        op, func, (base, *others), kwargs, _ = self._unary[id(tensor)]
+        if memory_of(base) != memory_of(tensor) or base is tensor or tensors_in((others, kwargs)):
+            return None
+        if (base := self._take_outside(base)) is not None:
+            with without_torch_function(), torch.set_grad_enabled(tensor.requires_grad):
+                self.guess.views[op] = func(base, *others, **kwargs)
+        return self.guess.views.get(op)
 
     def _rank(self, tensor: Tensor) -> int:
         with without_torch_function():
@@ -198,7 +229,10 @@ class Body(TorchFunctionMode):
         kinds = set(map(type, number.values))
         dtype = torch.bool if kinds <= {bool, np.bool_} else torch.int64
         if any(issubclass(kind, (float, np.floating)) for kind in kinds):
-            dtype = torch.float64 if self.is_double else torch.float32
+            with without_torch_function():
+                dtypes = {torch.get_default_dtype(), *(tensor.dtype for tensor in tensors_in(self._arguments))}
+            dtypes.add((self._arguments[1] or {}).get("dtype"))
+            dtype = torch.float32 if dtypes.isdisjoint((torch.float64, torch.complex128)) else torch.float64
         label = "number", len(self.numbers)
         self.numbers[label] = number.values, dtype
         return self._provide(label, lambda: torch.tensor(number.values[0], dtype=dtype))
@@ -222,6 +256,8 @@ class Body(TorchFunctionMode):
                 self.guess.constants.update(paths)  # such as a buffer that the first step has made
                 raise Wrong
         if not self._is_outside(source):
+            if self._take_outside(source) is not None:
+                raise Wrong
             raise Unfusable("it indexes by the step a tensor that changes, or that is made in the loop")
         with without_torch_function():
             access = read_access(source, index, self.span, id(source) not in self.guess.whole)
@@ -268,132 +304,3 @@ class Body(TorchFunctionMode):
             (whole.unsqueeze(track.axis) if by_position else whole)[rest or ...] = value
         for slot in slots:
             slot.is_written = True
-
-
-class WrittenList:
-    """Stands for a list that the loop appends to or stores in. It does only what can be done for all steps at once."""
-
-    def __init__(self, body: Body, real: list[Any], growth: int) -> None:
-        self.body, self.real, self.growth, self.appended = body, real, growth, 0
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return list
-
-    def lengths(self) -> list[int]:
-        first = len(self.real) + self.appended
-        return [first + step * self.growth for step in range(self.body.span.steps + 1)]
-
-    def append(self, value: Any) -> None:
-        if self.appended == self.growth:
-            self.body.guess.lists[id(self.real)] = self.real, self.growth + 1
-            raise Wrong
-        self._store(self.lengths(), value)
-        self.appended += 1
-
-    def extend(self, values: Any) -> "WrittenList":
-        for value in values:
-            self.append(value)
-        return self
-
-    __iadd__ = extend
-
-    def _store(self, positions: list[int], value: Any) -> None:
-        slot = self.body.slot(Track(self.real), positions)
-        slot.value, slot.is_written = value, True
-
-    def _positions(self, index: Any) -> list[int]:
-        if type(index) is slice:
-            raise Unfusable("it takes a slice of a list that it writes to")
-        return positions_in(index, self.lengths(), self.body.span)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.body.read(Track(self.real), self._positions(index))
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self._store(self._positions(index), value)
-
-    def __bool__(self) -> bool:
-        return bool(Varying(self.lengths(), self.body.span))
-
-    def __len__(self) -> int:
-        return int(Varying(self.lengths(), self.body.span).constant("it needs the length of a list that grows"))
-
-    def __iter__(self) -> Any:
-        raise Unfusable("each step reads all of a list that it writes to")
-
-    __eq__ = __repr__ = __reversed__ = __contains__ = __iter__  # type: ignore[assignment]
-
-
-class _Indexed:
-    """A sequence that takes a `Varying` for an index."""
-
-    def __init__(self, source: Any) -> None:
-        self.source = source
-
-    def __getitem__(self, index: Any) -> Any:
-        source, body = self.source, _running.body
-        if isinstance(source, (np.ndarray, range)):
-            parts = index if type(index) is tuple else (index,)
-            found = lifted(lambda *at: source[at if type(index) is tuple else at[0]], *parts)
-            return source[index] if found is NotImplemented else found
-        if type(index) is not Varying or index.is_constant:
-            return source[index]
-        return body.read(Track(source), positions_in(index, len(source), body.span))
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        guess = _running.body.guess
-        if type(self.source) is list and varies(index) and id(self.source) not in guess.lists:
-            guess.lists[id(self.source)] = self.source, 0
-            raise Wrong
-        self.source[index] = value
-
-    def __delitem__(self, index: Any) -> None:
-        del self.source[index]
-
-
-class _Picked:
-    """`x[i]` of a tensor, where the next index follows at once. Both together may pick from a track."""
-
-    def __init__(self, source: Tensor, first: tuple[int, ...] | None = None) -> None:
-        self.source, self.first = source, first
-
-    def _whole(self, index: Any) -> tuple[Any, ...]:
-        return *(self.first or ()), *(index if type(index) is tuple else (index,))
-
-    def __getitem__(self, index: Any) -> Any:
-        if self.first is None:
-            return _Picked(self.source, (index,)) if type(index) is int else self.source[index]
-        return self.source[self._whole(index)]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.source[self._whole(index)] = value
-
-
-class Helpers:
-    """What the rewritten copy of a body calls, where Python would ask a `Varying` for a single value."""
-
-    @staticmethod
-    def indexed(source: Any) -> Any:
-        return _Indexed(source) if type(source) in (list, tuple, range, np.ndarray) else source
-
-    @staticmethod
-    def indexed_twice(source: Any) -> Any:
-        return _Picked(source) if issubclass(type(source), Tensor) else Helpers.indexed(source)
-
-    @staticmethod
-    def called(function: Any) -> Any:
-        if function is len:
-            return _length
-        if function is not int and function is not float and getattr(function, "__self__", None) is not math:
-            return function
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            found = NotImplemented if kwargs else lifted(function, *args)
-            return function(*args, **kwargs) if found is NotImplemented else found
-
-        return call
-
-
-def _length(value: Any) -> Any:
-    return Varying(value.lengths(), value.body.span) if type(value) is WrittenList and value.growth else len(value)

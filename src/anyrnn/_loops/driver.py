@@ -9,7 +9,7 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,18 +24,19 @@ from anyrnn._core.errors import NotFusable, OtherBranch, first_line, logger
 from anyrnn._core.generators import get_draws, set_draws
 from anyrnn._core.modes import autocast_state, in_backward, is_intercepted
 from anyrnn._core.trees import tensors_in
-from anyrnn._loops.body import Helpers, Wrong
 from anyrnn._loops.guess import Before, Habit, Loop
-from anyrnn._loops.items import Column, Items, count_of, items_of, over_tensors
-from anyrnn._loops.joins import joining
+from anyrnn._loops.helpers import Helpers
+from anyrnn._loops.items import ENDLESS, Column, Items, count_of, items_of, over_tensors
+from anyrnn._loops.pieces import joining
 from anyrnn._loops.places import leaves_of
-from anyrnn._loops.plan import Plan, Results, commit, comparisons, make_plan
+from anyrnn._loops.plan import Plan, make_plan
+from anyrnn._loops.results import Results, Writes
 from anyrnn._loops.rewrite import YIELDED, LoopCode, is_consumed_at_once
 from anyrnn._loops.rows import Known, Rows, Scan, Scans, form_of, guesses
 from anyrnn._loops.survey import Vetted, survey
-from anyrnn._loops.varying import MIN_SPAN, NUMBERS, Unfusable
+from anyrnn._loops.varying import MIN_SPAN, NUMBERS, Periodic, Unfusable, Wrong
 from anyrnn._run.route import repays_a_scan
-from anyrnn._torch import in_autocast, top_saved_tensor_hooks
+from anyrnn._torch import global_hooks, in_autocast, top_saved_tensor_hooks
 from anyrnn._trace.cache import CALLS_PER_RETRACE, MAX_RETRACES, remember
 from anyrnn._watch.scope import scope_of
 from anyrnn._watch.watch import key_of
@@ -64,6 +65,7 @@ class History:
     last_steps: int = 0  # that the last call took
     compiles_left: float = MAX_RETRACES
     first_differs: bool = False
+    period: int = 1  # as in `Loop`
     habit: Habit | None = None
     vetted: Vetted = field(default_factory=Vetted)
     known: dict[Hashable, Known] = field(default_factory=dict)  # by all that a trial has done
@@ -117,7 +119,9 @@ class Site(Helpers):
         endless = itertools.repeat(None)
         return endless if active.histories is None else self._begin(body, endless, None)
 
-    def _begin(self, body: Any, iterator: Iterator[Any], steps: int | None, tensor: Tensor | None = None) -> Iterator[Any]:
+    def _begin(
+        self, body: Any, iterator: Iterator[Any], steps: int | None, tensor: Tensor | None = None
+    ) -> Iterator[Any]:
         assert active.histories is not None
         history = active.histories.get(self) or active.histories.setdefault(self, History(self.code.source))
         history.calls += 1
@@ -129,6 +133,8 @@ class Site(Helpers):
             history.pause -= 1
         elif is_intercepted() or in_backward() or top_saved_tensor_hooks(True):
             history.refuse("it runs under a checkpoint, a transform or a tracer")
+        elif any(global_hooks):
+            history.refuse("a global module hook must run at every step")
         elif self.code.is_generator and not is_consumed_at_once(sys._getframe(2)):
             history.refuse("its caller runs between its steps; pass the generator to list")
         else:
@@ -163,7 +169,7 @@ class Site(Helpers):
 
 
 _ITERABLES = (range, list, tuple, zip, enumerate, reversed, type(iter(range(0))), type(reversed([])), type(iter(())))
-_ITERABLES += (type(iter([])), np.ndarray)  # type: ignore[assignment]
+_ITERABLES += (type(iter([])), np.ndarray, itertools.count)  # type: ignore[assignment]
 
 
 def _may_be_steps(items: Items) -> bool:
@@ -187,14 +193,17 @@ def _holds_tensors(function: types.FunctionType, depth: int = 2) -> bool:
 
 
 class _Run:
-    def __init__(self, site: Site, history: History, body: Any, iterator: Iterator[Any], is_counted: bool, tensor: Tensor | None) -> None:
+    def __init__(
+        self, site: Site, history: History, body: Any, iterator: Iterator[Any], is_counted: bool, tensor: Tensor | None
+    ) -> None:
         """`tensor` is what the loop goes through, if that is one."""
         self._tensor = tensor
         self._site, self._history, self._iterator, self._is_counted = site, history, iterator, is_counted
         self._body, self._taken, self._scanned = body, 0, 0
         self._yielded: list[Any] = []
         self._emitted = 0
-        ends_early = site.code.may_break
+        self._period = history.period
+        ends_early = site.code.may_break or (is_counted and self._items_left() > ENDLESS // 2)
         self._piece = max(history.last_steps + 2, FIRST_PIECE) if ends_early else sys.maxsize
 
     def emit(self, value: Any) -> list[Any]:
@@ -213,14 +222,17 @@ class _Run:
         if id(body.__code__) not in scope_of(root).codes:
             scope_of(root).add(body.__code__)
         temporaries, dead = ({id(cells[name]) for name in cells.keys() & of} for of in (code.temporaries, code.dead))
-        return Loop(function, root, temporaries, dead)
+        return Loop(function, root, temporaries, dead, code.is_joined)
 
     def _left(self) -> int:
+        return self._items_left() // self._period
+
+    def _items_left(self) -> int:
         return count_of(items_of(self._iterator) or Column(None, range(0))) if self._is_counted else sys.maxsize
 
     def _take(self, steps: int) -> Iterator[Any]:
-        for item in itertools.islice(self._iterator, steps):
-            self._taken += 1
+        for position, item in enumerate(itertools.islice(self._iterator, steps * self._period)):
+            self._taken += not position % self._period
             yield item
 
     def steps(self) -> Iterator[Any]:
@@ -239,6 +251,8 @@ class _Run:
 
     def _steps(self, loop: Loop) -> Iterator[Any]:
         history, retries, least = self._history, 0, MIN_STEPS
+        if self._left() < MIN_STEPS:
+            self._period = 1
         history.reason = history.reason if history.backend != "reference" else FEW_STEPS
         if history.habit and not history.first_differs:
             try:
@@ -265,6 +279,11 @@ class _Run:
                     least = MIN_STEPS - COMPARED_STEPS - 1
             except Unfusable as why:
                 reason, wait = why.reason, why.retry_after
+                if isinstance(why, Periodic) and self._period == 1:
+                    self._period = history.period = why.period
+                    wait = 0
+                elif wait is None:
+                    history.period = 1
                 if not self._scanned:
                     history.refuse(reason)
                     history.habit, wait = None, 1 if habit and wait is None else wait
@@ -277,16 +296,18 @@ class _Run:
     def _plan(self, loop: Loop, guess: Any, steps: int) -> Plan:
         items = items_of(self._iterator) if self._is_counted else None
         with _inactive():
-            loop.items = items and over_tensors(items, self._tensor)
+            loop.items, loop.period = items and over_tensors(items, self._tensor), self._period
             while True:
                 trial = survey(loop, guess, steps, self._history.vetted)
-                guess, reaches_end = trial.body.guess, trial.body.span.steps == self._left()
+                guess, reaches_end = trial.body.guess, trial.body.span.steps * self._period == self._items_left()
                 with contextlib.suppress(Wrong):  # which happens at most once for each slot
                     return make_plan(loop, trial, reaches_end and not self._site.code.emits)
 
     def _scan(self, loop: Loop, plan: Plan, most: int) -> Generator[Any, None, bool]:
         """False if it has only compared a new program with the loop."""
         history, steps = self._history, plan.steps
+        if plan.needs_first and not self._taken:
+            raise Unfusable("a step changes what enters it")
         is_cut_short = self._scanned or 2 * steps < min(most, self._left())
         if is_cut_short and not repays_a_scan(steps, len(plan.trial.log.ops)):
             raise Unfusable("what it does changes too often for a scan to repay", None if self._scanned else steps + 1)
@@ -308,8 +329,8 @@ class _Run:
             scan = self._route(loop, plan, steps)
         if not self._scanned:
             history.habit = Habit(plan.trial.body.guess, plan.trial.snapshot)
-        commit(plan, results)
-        next(itertools.islice(self._iterator, steps, steps), None)
+        Writes(plan, results).commit()
+        next(itertools.islice(self._iterator, steps * self._period, steps * self._period), None)
         self._scanned += steps
         self._succeed(scan)
         return True
@@ -344,8 +365,9 @@ class _Run:
         set_draws(device, draws)
         if results is None:
             raise Unfusable("a branch on its data does not go the same way at every step", COMPARED_STEPS)
+        comparisons = Writes(plan, results).comparisons()
         yield from self._take(results.steps)
-        if get_draws(device) != expected or not all(itertools.starmap(_agree, comparisons(plan, results))):
+        if get_draws(device) != expected or not all(itertools.starmap(_agree, comparisons)):
             raise Unfusable("a scan of it does not give what the loop gives", 1)
 
 
@@ -385,18 +407,25 @@ def _results(scan: Scan) -> Results | None:
     draws = get_draws(device) if scan.route.executor.noise else None
     try:
         with _inactive():
-            return scan.run()
+            results = scan.run()
     except (OtherBranch, IndexError, RuntimeError, ValueError) as error:
         if draws is not None:
             set_draws(device, draws)
         if isinstance(error, OtherBranch):
             return None
         raise Unfusable(f"a step fails ({first_line(error)})") from None  # the loop will say where
+    # Steps that nothing uses, such as padding, are left out of the loop's backward. A kernel multiplies them by zero.
+    ends = [results.outputs[label][-1] for label in scan.plan.listed]
+    if any(end.requires_grad for end in ends) and any(end.isnan().any() for end in (*ends, *results.state.values())):
+        if draws is not None:
+            set_draws(device, draws)
+        raise Unfusable("its results have a NaN, which must not reach the gradients of earlier steps")
+    return results
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
     if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
-        return type(ours) is type(theirs) and bool(ours == theirs)
+        return ours is theirs or (type(ours) is type(theirs) and bool(ours == theirs))
     if (ours.shape, ours.dtype, ours.device) != (theirs.shape, theirs.dtype, theirs.device):
         return False
     with torch.no_grad():

@@ -23,6 +23,8 @@ from anyrnn._nn.layers import uses_of
 from anyrnn._torch import around_scripting
 
 MAX_KINDS = 64
+# A shallow copy would otherwise call the methods of the original.
+_COPYING = ("__reduce_ex__", "_replicate_for_data_parallel")
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
@@ -50,7 +52,7 @@ class _Session:
             self._kinds.clear()
         scans = active.scans
         # Other code may run on other data, so the search is repeated, ever more rarely.
-        with self.running(function if count in (1, 2) or not count & (count - 1) and count > 32 else None):
+        with self.running(function if count in (1, 2) or (not count & (count - 1) and count > 32) else None):
             result = function(*args, **kwargs)
         if type(result) is types.GeneratorType:
             return self._resumed(result, scans)
@@ -97,31 +99,56 @@ class _Session:
             warn(f"anyrnn.fuse has fused nothing in the first call of {self.name}, which runs as written:\n{found}")
 
 
-class _Method:
-    """Runs a module's method in its session. It is set on the instance, in a `partial`."""
+def _call_method(name: str, session: _Session, module: nn.Module, earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
+    method = earlier or getattr(type(module), name).__get__(module)
+    if name in _COPYING:
+        return _for_copy(method(*args, **kwargs), module)
+    return method(*args, **kwargs) if is_compiling() else session.call(method, args, kwargs, module.training)
 
-    def __init__(self, name: str, session: _Session) -> None:
-        self.name, self.session = name, session
 
-    def __call__(self, module: nn.Module, earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`earlier` is what the instance has had under that name."""
-        method = earlier or getattr(type(module), self.name).__get__(module)
-        return method(*args, **kwargs) if is_compiling() else self.session.call(method, args, kwargs, module.training)
+def _set_method(module: nn.Module, name: str, session: _Session, earlier: Any = None) -> None:
+    """`earlier` is what the instance has had under that name."""
+    method = functools.partial(_call_method, name, session, module, earlier)
+    wrapped = earlier or getattr(type(module), name).__get__(module)
+    vars(method).update(__wrapped__=wrapped, __name__=name, __self__=module)
+    vars(module)[name] = method
+
+
+def _for_copy(copied: Any, module: nn.Module) -> Any:
+    """Gives its own methods to a replica, or to the instance that a reduction will make."""
+    sessions = {name: method.args[1] for name, method in _own_methods(module).items() if method.args[3] is None}
+    if isinstance(copied, nn.Module):
+        return _made_fused(lambda: copied, (), sessions)
+    make, arguments, state, *rest = copied
+    if type(state) is not dict:
+        return copied
+    return _made_fused, (make, arguments, sessions), {key: state[key] for key in state if key not in sessions}, *rest
+
+
+def _made_fused(make: Callable[..., nn.Module], arguments: Any, sessions: dict[str, _Session]) -> nn.Module:
+    """Pickles name this function, `_call_method` and `_Session`."""
+    module = make(*arguments)
+    for name, session in sessions.items():
+        _set_method(module, name, session)
+    return module
+
+
+def _own_methods(module: nn.Module) -> dict[str, "functools.partial[Any]"]:
+    partials = {name: value for name, value in list(vars(module).items()) if type(value) is functools.partial}
+    return {name: value for name, value in partials.items() if value.func is _call_method}
 
 
 def _fused_methods(model: nn.Module) -> Iterator[tuple[nn.Module, str, "functools.partial[Any]"]]:
     for module in model.modules():
-        for name, value in list(vars(module).items()):
-            if type(value) is functools.partial and type(value.func) is _Method:
-                yield module, name, value
+        yield from ((module, name, method) for name, method in _own_methods(module).items())
 
 
 def _unfuse(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
     methods = list(_fused_methods(model))
     for module, name, method in methods:
         del vars(module)[name]
-        if method.args[1] is not None:
-            vars(module)[name] = method.args[1]
+        if method.args[3] is not None:
+            vars(module)[name] = method.args[3]
     return methods
 
 
@@ -185,13 +212,10 @@ def fuse(target: _Target) -> _Target:
 
 def _fuse_module(model: nn.Module) -> None:
     session = _Session(type(model).__name__, convert_layers(model) > 0)
-    done = {(id(module), name) for module, name, _ in _fused_methods(model)}
     for module in model.modules():
-        for name in () if isinstance(module, torch.jit.ScriptModule) else _entrances(module, module is model):
-            if (id(module), name) not in done:
-                method = functools.partial(_Method(name, session), module, vars(module).get(name))
-                vars(method).update(__wrapped__=getattr(module, name), __name__=name)
-                vars(module)[name] = method
+        names = set() if isinstance(module, torch.jit.ScriptModule) else _entrances(module, module is model)
+        for name in sorted(names.union(_COPYING).difference(_own_methods(module))) if names else ():
+            _set_method(module, name, session, vars(module).get(name))
 
 
 def revert(target: _Target) -> _Target:
@@ -248,6 +272,6 @@ def report(target: Any) -> Report:
     """
     if not isinstance(target, nn.Module):
         return Report(_entries(_session_of(target)))
-    sessions = {method.func.session: None for _, _, method in _fused_methods(target)}  # type: ignore[attr-defined]
+    sessions = {method.args[1]: None for _, _, method in _fused_methods(target)}
     layers = [Entry(*use) for module in target.modules() if (use := uses_of(module))]
     return Report([*(entry for session in sessions for entry in _entries(session)), *layers])

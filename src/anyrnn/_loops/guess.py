@@ -4,8 +4,9 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from anyrnn._core.trees import tensors_in
@@ -28,7 +29,14 @@ class Loop:
     # These hold the ids of the cells of locals.
     temporaries: set[int]  # each step sets them before it reads them
     dead: set[int]  # nothing reads them after the loop
+    is_joined: bool  # its function calls `stack`, `cat` or `sum`
+    period: int = 1  # so many of its steps count as one
     items: Items | None = None  # what is left of them
+
+
+class Growth(NamedTuple):
+    axis: int | None  # None for a list or a tuple
+    at_front: bool
 
 
 @dataclass
@@ -44,8 +52,33 @@ class Guess:
     # By id, the lists that it writes to, with how much each grows in a step. And where they are held.
     lists: dict[int, tuple[list[Any], int]] = field(default_factory=dict)
     list_places: list[tuple[Place, int]] = field(default_factory=list)
+    fronts: set[int] = field(default_factory=set)  # the lists that grow at their front
+    growing: dict[PlaceId, tuple[Growth, list[Any]]] = field(
+        default_factory=dict
+    )  # each with the list of its new parts
+    # By the number of an op: the view that it takes of a tensor from outside, which is then indexed by the step.
+    views: dict[int, Tensor] = field(default_factory=dict)
     needs_grad: set[Label] = field(default_factory=set)
     overwrites: dict[int, bool] = field(default_factory=dict)  # by the number of a write: it needs no broadcast
+
+    def grows(self, at: PlaceId, old: Any, new: Any) -> bool:
+        """Notes it if a step has replaced the value in a place with a longer one."""
+        if type(old) is not type(new) or at[1] == "" or at in self.growing:
+            return False
+        real = self.places[at].get()
+        if type(new) in (list, tuple) and len(new) > len(old) > 0:
+            at_front = old[0] is not new[0]
+            growth, newest = Growth(None, at_front), real[0 if at_front else -1]
+        elif type(new) is Tensor and new.dim() == old.dim() and old.numel() and _is_longer(new, old):
+            axis = next(axis for axis, size in enumerate(old.shape) if size != new.shape[axis])
+            width = min(new.shape[axis] - old.shape[axis], old.shape[axis])
+            at_front = not torch.equal(new.narrow(axis, 0, old.shape[axis]), old)
+            growth, newest = Growth(axis, at_front), real.narrow(axis, -width, width)
+        else:
+            return False
+        self.growing[at] = growth, (parts := [newest])
+        self.lists[id(parts)] = parts, 1
+        return True
 
     def add_change(self, snapshot: ObjectSnapshot, holder: Holder, keys: list[Any], is_trial: bool) -> list[Place]:
         """Gives the new places."""
@@ -67,6 +100,11 @@ class Guess:
         places = [Place(holder, key, snapshot.name_of(holder.owner, key)) for key in keys]
         self.places.update({place.id: place for place in places})
         return places
+
+
+def _is_longer(new: Tensor, old: Tensor) -> bool:
+    differences = [size - earlier for size, earlier in zip(new.shape, old.shape) if size != earlier]
+    return len(differences) == 1 and differences[0] > 0 and new.dtype == old.dtype
 
 
 def counting(first: Any, stride: Any, steps: int) -> list[Any]:
@@ -127,7 +165,9 @@ class Habit:
             {(routes[label[1]], label[2]) for label in labels if label[0] == "place" and label[1] in routes}
             for labels in (guess.constants, guess.needs_grad)
         )
-        self._lists = {_route(snapshot, real): growth for real, growth in guess.lists.values()}
+        self._lists = {
+            _route(snapshot, real): growth for at, (real, growth) in guess.lists.items() if at in snapshot.holders
+        }
         altered = [tensor for tensor in snapshot.tensors if id(tensor) in guess.altered]
         self._altered = {_route(snapshot, tensor): id(tensor) in guess.whole for tensor in altered}
 

@@ -1,14 +1,18 @@
 """What is left of an iterator, read without advancing it."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+ENDLESS = 1 << 48
 _OVER_SEQUENCES = {
-    type(make(sequence)) for make in (iter, reversed) for sequence in ([], (), range(1), np.zeros(1))  # type: ignore[operator]
+    type(make(sequence))
+    for make in (iter, reversed)
+    for sequence in ([], (), range(1), np.zeros(1))  # type: ignore[operator]
 }
 
 
@@ -23,9 +27,12 @@ Items = Column | list[Any]  # a list for a tuple of items, as from `zip`
 def items_of(iterator: Iterator[Any], met: set[int] | None = None) -> Items | None:
     """None unless it is made of ranges and sequences. Those say how they would be pickled, which is all of it."""
     kind, met = type(iterator), set() if met is None else met
-    if (kind not in _OVER_SEQUENCES and kind not in (zip, enumerate)) or id(iterator) in met:
+    if (kind not in _OVER_SEQUENCES and kind not in (zip, enumerate, itertools.count)) or id(iterator) in met:
         return None
     met.add(id(iterator))
+    if kind is itertools.count:
+        found = re.fullmatch(r"count\((-?\d+)\)", repr(iterator))
+        return found and Column(None, range(int(found[1]), int(found[1]) + ENDLESS))
     make, arguments, *rest = iterator.__reduce__()
     if kind in _OVER_SEQUENCES:
         source: Any = arguments[0]
@@ -57,6 +64,12 @@ def over_tensors(items: Items, whole: Tensor | None = None) -> Items:
     if len(kinds) > 1 or first.requires_grad or first._base is None or stride < 1 or not are_even:
         return items
     return Column(first.as_strided((len(pieces), *first.shape), (stride, *first.stride())), items.positions)
+
+
+def every(items: Items, first: int, period: int) -> Items:
+    if isinstance(items, Column):
+        return Column(items.source, items.positions[first::period])
+    return [every(part, first, period) for part in items]
 
 
 def count_of(items: Items) -> int:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -43,7 +44,11 @@ class Place(NamedTuple):
             holder.value[key] = value
 
 
-class Unreadable:
+class Opaque:
+    """A stand-in whose attributes are not part of the value that it stands for."""
+
+
+class Unreadable(Opaque):
     """Stands for an object that each step replaces, and that cannot be carried. A step must not use it."""
 
     def __init__(self, name: str) -> None:
@@ -55,9 +60,9 @@ class Unreadable:
     __getattribute__ = __setattr__ = __bool__ = __eq__ = __hash__ = __repr__ = __call__ = _refuse
 
 
-def _children(value: Any) -> dict[Any, Any] | None:
+def children_of(value: Any) -> dict[Any, Any] | None:
     kind = type(value)
-    if issubclass(kind, (Tensor, nn.Module, Varying, Unreadable, type)):
+    if issubclass(kind, (Tensor, nn.Module, Varying, Opaque, type)):
         return None
     if issubclass(kind, (tuple, list, collections.deque)):
         return dict(enumerate(value)) if len(value) <= MAX_ITEMS else None
@@ -72,10 +77,20 @@ def _children(value: Any) -> dict[Any, Any] | None:
 
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any, bool]]:
     """Each part, and whether it is a leaf."""
-    children = _children(value) if len(path) < MAX_DEPTH else None
+    children = children_of(value) if len(path) < MAX_DEPTH else None
     yield path, value, children is None
     for key, child in (children or {}).items():
         yield from walk(child, (*path, (type(value), key)))
+
+
+def parts_of(value: Any) -> dict[Path, Any]:
+    return {path: part for path, part, _ in walk(value)}
+
+
+def has_changed(value: Any, parts: dict[Path, Any]) -> bool:
+    """Since it had these parts."""
+    now = parts_of(value)
+    return list(now) != list(parts) or any(map(operator.is_not, now.values(), parts.values()))
 
 
 def leaves_of(value: Any) -> dict[Path, Any]:
@@ -88,14 +103,19 @@ def mutable_parts(value: Any) -> dict[Path, Any]:
 
 def rebuilt(value: Any, leaves: Mapping[Path, Any], path: Path = (), copies: bool = False) -> Any:
     """With these in place of some of its leaves. Unless it `copies`, a part that has none of them stays itself."""
-    children = _children(value) if len(path) < MAX_DEPTH else None
+    children = children_of(value) if len(path) < MAX_DEPTH else None
     if children is None:
         return leaves.get(path, value)
     kind = type(value)
     new = {key: rebuilt(child, leaves, (*path, (kind, key)), copies) for key, child in children.items()}
     if (not copies or isinstance(value, tuple)) and all(new[key] is child for key, child in children.items()):
         return value
+    return with_children(value, new)
+
+
+def with_children(value: Any, new: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
+        kind: Any = type(value)
         return kind._make(new.values()) if hasattr(kind, "_make") else kind(new.values())
     result = copy.copy(value)
     for key, child in new.items():

@@ -1,20 +1,23 @@
-"""From a trial to the tensors of a scan, and from the scan's results back to Python's objects."""
+"""From a trial to the tensors of a scan."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from anyrnn._loops.body import Body, WrittenList, Wrong
+from anyrnn._loops.body import Body
+from anyrnn._loops.collected import Growing, WrittenList
 from anyrnn._loops.guess import Label, Loop
-from anyrnn._loops.places import UNBOUND, PlaceId, Unreadable, leaves_of, mutable_parts, rebuilt
+from anyrnn._loops.places import UNBOUND, PlaceId, Unreadable, has_changed, leaves_of, mutable_parts
+from anyrnn._loops.sharing import is_same_but_for_ones, overlap
 from anyrnn._loops.survey import Trial
 from anyrnn._loops.tracks import Slot
-from anyrnn._loops.varying import NUMBERS, Unfusable, Varying
+from anyrnn._loops.varying import NUMBERS, Unfusable, Varying, Wrong
 from anyrnn._watch.record import memory_of
 from anyrnn._watch.snapshot import ATOMS
 
@@ -35,10 +38,12 @@ class Plan:
     state: list[Carried] = field(default_factory=list)
     outputs: dict[Label, Tensor] = field(default_factory=dict)  # as the trial has left them
     aliases: dict[Label, Label] = field(default_factory=dict)  # a slot that reads an earlier step's, to that state
-
+    lags: dict[int, tuple[Slot, int]] = field(default_factory=dict)  # by such a slot: its writer, and how far ahead
+    listed: list[Label] = field(default_factory=list)  # the outputs that become items of lists
+    views: dict[int, Tensor] = field(default_factory=dict)  # by the id of a result, a tensor that it is a view of
     # Unless it takes the last step, the loop does, and so sets all that is not carried.
     takes_last: bool = False
-    finals: dict[Label, Label] = field(default_factory=dict)  # for a tensor in a place: the state or output that has it
+    needs_first: bool = False  # a step changes what enters it, which must therefore be the loop's own
 
     @property
     def steps(self) -> int:
@@ -77,13 +82,16 @@ def make_plan(loop: Loop, trial: Trial, may_take_last: bool) -> Plan:
                 raise Unfusable("a tensor that it carries changes its shape or dtype", 1)
             plan.state.append(Carried(label, ("left", *label), trial.originals[label], new.requires_grad))
     plan.outputs = {("left", *label): left["left", *label] for label in [*_written(body, left), *sorted(in_place)]}
+    plan.listed = [
+        label for label in plan.outputs if label[1:] not in in_place and not body.slots[label[2]].track.is_tensor
+    ]
     live = [at for at in trial.left if at[0] not in loop.dead]
-    plan.takes_last = may_take_last and not changed - in_place - _of_kind(changed, "altered") and _can_set(trial, live)
-    if plan.takes_last:
+    if may_take_last and not changed - in_place - _of_kind(changed, "altered") and _can_end_with(trial, live):
+        plan.takes_last = True
         _add_finals(plan, live)
     if any(type(answer) is bool for answer in trial.log.answers.values()):  # the loop's next step may go another way
         kept = [at for at in trial.left if at[0] not in loop.temporaries]
-        if not _can_set(trial, kept, may_alias=True):
+        if not can_set(trial, kept):
             raise Unfusable("it branches on its data, and keeps an object that is not made of tensors")
         _add_finals(plan, kept)
     plan.state.sort(key=lambda each: _name_of(trial, each.entering))  # however the places were found
@@ -91,6 +99,18 @@ def make_plan(loop: Loop, trial: Trial, may_take_last: bool) -> Plan:
         plan.inputs[label] = lambda steps, values=values, dtype=dtype: torch.tensor(values[:steps], dtype=dtype)  # type: ignore[misc]
     _add_slots(plan, [label for label in trial.stand_ins if label[0] == "slot" and label in used], in_place)
     _require_no_aliases(plan, left, changed)
+    _require_unchanged_copies(plan)
+    _add_views(plan)
+    plan.needs_first |= bool(_of_kind(changed, "place"))
+    if any(vars(leaf) for leaf in left.values() if not _is_outside(trial, leaf)):
+        raise Unfusable("it sets an attribute of a tensor")
+    has_own_graphs = (
+        any(left[label].requires_grad for label in plan.listed)
+        and not any(c.has_grad for c in plan.state)
+        and not body.guess.growing
+    )
+    if has_own_graphs and not loop.is_joined:
+        raise Unfusable("no gradient passes between its steps, and each may get a backward of its own")
     return plan
 
 
@@ -103,36 +123,73 @@ def _name_of(trial: Trial, label: Label) -> str:
     return "" if label[0] == "altered" else f"{places[label[1]].name}{label[2]}"
 
 
-def _can_set(trial: Trial, places: list[PlaceId], may_alias: bool = False) -> bool:
+def _is_outside(trial: Trial, tensor: Tensor) -> bool:
+    return any(tensor is weight for weight in trial.log.weights)
+
+
+def can_set(trial: Trial, places: list[PlaceId]) -> bool:
     """To what the last step would leave there."""
     for at in places:
         entered = leaves_of(trial.body.entered.get(at, UNBOUND))
         for path, leaf in leaves_of(trial.left[at]).items():
             is_value = issubclass(type(leaf), (Tensor, Varying, *NUMBERS)) or type(leaf) in ATOMS
+            is_value |= at in trial.body.guess.growing
             if type(leaf) is Unreadable or not (is_value or leaf is entered.get(path)):
                 return False
+    return True
+
+
+def _can_end_with(trial: Trial, places: list[PlaceId]) -> bool:
+    """Only the loop's own step leaves views of each other, and tensors at which a gradient can be looked at."""
     tensors = {id(leaf): leaf for leaf in (*trial.tensors.values(), *trial.stand_ins.values())}
     memories = collections.Counter(map(memory_of, [*tensors.values(), *trial.log.weights]))
     finals = [leaf for label, leaf in trial.tensors.items() if label[1] == "place" and label[2] in places]
-    inputs = {id(leaf) for label, leaf in trial.stand_ins.items() if label[0] == "slot"}
-    containers = [id(part) for value in trial.left.values() for part in mutable_parts(value).values()]
-    are_apart = all(memories[memory_of(leaf)] == 1 and id(leaf) not in inputs for leaf in finals)
-    return may_alias or (are_apart and len(set(containers)) == len(containers))
+    return can_set(trial, places) and all(memories[memory_of(leaf)] == 1 and not leaf.requires_grad for leaf in finals)
 
 
 def _add_finals(plan: Plan, places: list[PlaceId]) -> None:
     trial, body = plan.trial, plan.trial.body
-    known = {id(trial.tensors[each.leaving]): each.entering for each in plan.state}
-    if plan.takes_last:  # a list's last item and a variable may be one tensor
-        known |= {id(leaf): label for label, leaf in plan.outputs.items() if not body.slots[label[2]].track.is_tensor}
+    known = {id(trial.tensors[label]) for label in (*plan.listed, *(each.leaving for each in plan.state))}
+    known |= {id(part) for slot in body.slots.values() for part in slot.parts().values()}
     for (_, *label), leaf in trial.tensors.items():
-        is_outside = any(leaf is weight for weight in trial.log.weights) or tuple(label) in body.guess.constants
-        if label[0] == "place" and label[1] in places and not is_outside:
-            if id(leaf) not in known:
-                known[id(leaf)] = "final", *label[1:]
-                first = torch.zeros_like(leaf, memory_format=torch.contiguous_format)
-                plan.state.append(Carried(known[id(leaf)], ("left", *label), first, leaf.requires_grad))
-            plan.finals[tuple(label)] = known[id(leaf)]
+        is_outside = _is_outside(trial, leaf) or tuple(label) in body.guess.constants
+        if label[0] == "place" and label[1] in places and not is_outside and id(leaf) not in known:
+            known.add(id(leaf))
+            first = torch.zeros_like(leaf, memory_format=torch.contiguous_format)
+            plan.state.append(Carried(("final", *label[1:]), ("left", *label), first, leaf.requires_grad))
+
+
+def _add_views(plan: Plan) -> None:
+    """Each output of a scan has memory of its own, but an item of a list must share what it would in the loop."""
+    trial, body, left = plan.trial, plan.trial.body, plan.trial.tensors
+    in_slots = [part for slot in body.slots.values() for part in slot.parts().values() if type(part) is Tensor]
+    entering = {id(trial.stand_ins[each.entering]): each for each in plan.state if each.entering[0] == "place"}
+    roots = [*in_slots, *(trial.stand_ins[each.entering] for each in entering.values()), *trial.log.weights]
+    groups = collections.defaultdict(list)
+    for root in (*roots, *body.windows):
+        groups[memory_of(root)].append(root)
+    refusal = Unfusable("it keeps a view of a tensor that has another name")
+    for leaf in sorted((left[label] for label in plan.listed), key=lambda leaf: not leaf.requires_grad):
+        group = groups[memory_of(leaf)]
+        if any(root is window for root in group for window in body.windows):
+            raise refusal
+        if any(leaf is root for root in group):
+            continue
+        if (same := next((root for root in group if is_same_but_for_ones(leaf, root)), None)) is not None:
+            plan.views[id(leaf)] = same
+            continue
+        for root in group:
+            if id(root) in entering:  # it is safe if the step before has given it no other name
+                plan.needs_first, before = True, memory_of(left[entering[id(root)].leaving])
+                if before in [*map(memory_of, roots), *(memory_of(left[label]) for label in plan.listed)]:
+                    raise refusal
+            elif overlap([leaf, root]):
+                raise refusal
+        group.append(leaf)
+    for leaf in (left[each.leaving] for each in plan.state if each.leaving[1] == "place"):
+        group = groups[memory_of(leaf)]
+        if not any(leaf is root for root in group):
+            plan.views |= {id(leaf): root for root in group if is_same_but_for_ones(leaf, root)}
 
 
 def _written(body: Body, left: dict[Label, Tensor]) -> list[Label]:
@@ -151,13 +208,13 @@ def _add_slots(plan: Plan, read: list[Label], in_place: set[Label]) -> None:
             if writer.track.key == slot.track.key and writer is not slot:
                 lag, rest = divmod(writer.positions[0] - slot.positions[0], writer.stride(steps))
                 if not rest and 0 < lag < steps:
-                    plan.aliases[label] = "lag", at, path, lag
+                    plan.aliases[label], plan.lags[label[1]] = ("lag", at, path, lag), (writer, lag)
                     lags["slot", at, path] = max(lag, lags.get(("slot", at, path), 0))
         if label not in plan.aliases:
+            # What backward needs may be written to before then: by the scan, or by code that the plain graph allows.
             is_changed = any(writer.track.source is slot.track.source for writer in writers.values())
-            plan.inputs[label] = lambda steps, slot=slot, path=path, copies=is_changed: (  # type: ignore[misc]
-                slot.read(steps, path).clone() if copies else slot.read(steps, path)
-            )
+            copies = slot.track.is_tensor and (is_changed or torch.is_grad_enabled())
+            plan.inputs[label] = functools.partial(slot.read, path=path, copies=copies)
     for label, (_, at, path, _) in plan.aliases.items():
         written = plan.outputs.get(("left", "slot", at, path))
         if written is not None and written.requires_grad and not plan.trial.stand_ins[label].requires_grad:
@@ -181,7 +238,9 @@ def _require_plain_writes(slot: Slot, slots: list[Slot], writers: list[Slot], st
     if abs(stride) < (slot.width or 1):
         raise Unfusable("it does not write to a new position at each step")
     for leaf in leaves_of(slot.value).values():
-        if type(leaf) in (Unreadable, WrittenList) or not (isinstance(leaf, (Tensor, *NUMBERS)) or type(leaf) in ATOMS):
+        if type(leaf) in (Unreadable, WrittenList, Growing) or not (
+            isinstance(leaf, (Tensor, *NUMBERS)) or type(leaf) in ATOMS
+        ):
             raise Unfusable(f"it stores a {type(leaf).__name__} at each step")
     for other in slots:
         if other is slot or other.track.source is not track.source or other.track.is_apart_from(track):
@@ -196,7 +255,7 @@ def _require_plain_writes(slot: Slot, slots: list[Slot], writers: list[Slot], st
 def _require_no_aliases(plan: Plan, left: dict[Label, Tensor], changed: set[Label]) -> None:
     """What is changed in place must have no second name, since each name gets a tensor of its own."""
     trial, body = plan.trial, plan.trial.body
-    refusal = Unfusable("it writes in place to a tensor or a container that has a second name")
+    refusal = Unfusable("it writes in place to a tensor that has a second name")
     entering = {each.entering: each.first for each in plan.state}
     sources = {at: slot.track.source for at, slot in body.slots.items() if slot.track.is_tensor}
     items = {label: trial.originals[label] for label in plan.inputs if label[0] == "slot" and label[1] not in sources}
@@ -211,8 +270,8 @@ def _require_no_aliases(plan: Plan, left: dict[Label, Tensor], changed: set[Labe
         if label in items:
             slot = body.slots[label[1]]
             others = [*sources.values(), *entering.values(), *(items[own] for own in items if own != label)]
-            distinct = {leaves_of(slot.at(at))[label[2]].data_ptr() for at in slot.positions[: plan.steps]}
-            if memory_of(items[label]) in [*outside, *map(memory_of, others)] or len(distinct) < plan.steps:
+            written = [leaves_of(slot.at(at))[label[2]] for at in slot.positions[: plan.steps]]
+            if memory_of(items[label]) in [*outside, *map(memory_of, others)] or overlap(written):
                 raise refusal
         elif label in entering:
             others = [*sources.values(), *items.values(), *(entering[own] for own in entering if own != label)]
@@ -223,95 +282,18 @@ def _require_no_aliases(plan: Plan, left: dict[Label, Tensor], changed: set[Labe
                 raise refusal
             if memory_of(left["left", *label]) in [*outside, *map(memory_of, later)]:
                 raise refusal
-    if _has_shared_container(trial):
-        raise refusal
 
 
-def _has_shared_container(trial: Trial) -> bool:
-    """A step gets copies of the containers in its places, and lists get copies of their items."""
-    body = trial.body
+def _require_unchanged_copies(plan: Plan) -> None:
+    """A step gets copies of the containers in its places, and of the items of lists."""
+    trial, body = plan.trial, plan.trial.body
+    if any(slot.given and has_changed(slot.given[()], slot.given) for slot in body.slots.values()):
+        raise Unfusable("it changes the items of a list that it reads")
     values = [*trial.left.values(), *(slot.value for slot in body.slots.values() if slot.is_written)]
     later = [id(part) for value in values for part in mutable_parts(value).values()]
     for at, entered in body.entered.items():
-        if not (parts := mutable_parts(entered)):
-            continue
-        given = leaves_of(body.guess.places[at].get())
-        given |= {label[2]: tensor for label, tensor in trial.stand_ins.items() if label[:2] == ("place", at)}
-        now = leaves_of(entered)
-        pairs = zip(now.values(), given.values())
-        if list(now) != list(given) or any(new is not old and type(new) is not Varying for new, old in pairs):
-            own = set(map(id, mutable_parts(trial.left[at]).values()))
-            if not own.isdisjoint(map(id, parts.values())) or sum(part in own for part in later) > len(own):
-                return True
-    return False
-
-
-class Results(NamedTuple):
-    steps: int
-    outputs: dict[Label, Tensor]
-    state: dict[Label, Tensor]  # by what enters
-
-
-def _by_slot(plan: Plan, results: Results) -> Iterator[tuple[Slot, dict[Any, Tensor]]]:
-    for at, slot in plan.trial.body.slots.items():
-        tensors = {label[3]: values for label, values in results.outputs.items() if label[2] == at}
-        if tensors or slot.is_written:
-            yield slot, tensors
-
-
-def _in_places(plan: Plan, results: Results, lasts: dict[Label, Tensor]) -> Iterator[tuple[Any, Any, dict[Any, Any]]]:
-    """Each place, the value to change, and its new leaves. `lasts` are those of the outputs."""
-    trial, guess, state = plan.trial, plan.trial.body.guess, results.state
-    state = state | {("altered", at): tensor for at, tensor in trial.body.altered.items()} | lasts
-    tensors = {label: state[label] for label in state if label[0] == "place"}
-    tensors |= {label: state[source] for label, source in plan.finals.items()}
-    for at, place in (guess.places | trial.fresh).items():
-        left, new = leaves_of(trial.left[at]), {label[2]: leaf for label, leaf in tensors.items() if label[1] == at}
-        for path, leaf in left.items():
-            if issubclass(type(leaf), (Varying, *NUMBERS)):
-                new[path] = leaf.values[results.steps - 1] if type(leaf) is Varying else leaf
-        own = {id(leaf) for leaf in trial.tensors.values()}.difference(map(id, trial.log.weights))
-        is_whole = all(path in new or id(leaf) not in own for path, leaf in left.items())
-        if at in trial.fresh and is_whole and (new or plan.takes_last) and _can_set(trial, [at], may_alias=True):
-            yield place, trial.left[at], new
-        elif at not in trial.fresh and at not in guess.unreadable:
-            yield place, place.get(), new
-
-
-def commit(plan: Plan, results: Results) -> None:
-    body, steps, lasts = plan.trial.body, results.steps, dict[Label, Tensor]()
-    for written in body.lists.values():
-        written.real += [None] * (steps * written.growth)
-    for slot, tensors in _by_slot(plan, results):
-        if slot.track.is_tensor:
-            slot.write_tensor(tensors[()])
-        elif slot.is_written:
-            first, stride = slot.positions[0], slot.stride(steps)
-            end = first + steps * stride
-            slot.track.source[first : end if end >= 0 else None : stride] = items = slot.items(steps, tensors)
-            lasts |= {("left", *body.label_of(slot, path)): leaf for path, leaf in leaves_of(items[-1]).items()}
-        else:
-            for path, values in tensors.items():
-                for position, value in zip(slot.positions, values):
-                    leaves_of(slot.at(position))[path].copy_(value)
-    for place, value, new in _in_places(plan, results, lasts):
-        place.set(rebuilt(value, new))
-    for at, tensor in body.altered.items():
-        if ("altered", at) in results.state:
-            # BatchNorm writes to its statistics without autograd's knowing, and earlier graphs rely on that.
-            (tensor if plan.trial.stand_ins["altered", at]._version else tensor.data).copy_(results.state["altered", at])
-
-
-def comparisons(plan: Plan, results: Results) -> Iterator[tuple[Any, Any]]:
-    """Once the loop itself has taken those steps: each result, and what the loop has left in its place."""
-    steps = results.steps
-    for slot, tensors in _by_slot(plan, results):
-        real: Sequence[Any] = [slot.at(position) for position in slot.positions[:steps]]
-        for ours, theirs in zip(slot.items(steps, tensors) if slot.is_written else (), real):
-            yield from itertools.zip_longest(leaves_of(ours).values(), leaves_of(theirs).values())
-    for place, _, new in _in_places(plan, results, {label: y[-1] for label, y in results.outputs.items()}):
-        found = leaves_of(place.get())
-        yield from ((value, found.get(path)) for path, value in new.items())
-    for at, tensor in plan.trial.body.altered.items():
-        if ("altered", at) in results.state:
-            yield results.state["altered", at], tensor
+        if has_changed(entered, body.given[at]):
+            plan.needs_first, own = True, set(map(id, mutable_parts(trial.left[at]).values()))
+            is_kept = not set(later).isdisjoint(map(id, mutable_parts(entered).values()))
+            if is_kept or sum(part in own for part in later) > len(own):
+                raise Unfusable("it changes a container that has a second name")

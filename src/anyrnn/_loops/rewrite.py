@@ -49,6 +49,7 @@ class LoopCode(NamedTuple):
     may_break: bool
     emits: bool  # each step yields, or gives an element of a comprehension
     is_generator: bool
+    is_joined: bool  # its function calls `stack`, `cat` or `sum`
 
 
 class NoRewrite(Exception):
@@ -162,7 +163,9 @@ def _bound(*nodes: ast.AST) -> set[str]:
 
 def _loaded(*nodes: ast.AST) -> set[str]:
     found = [each for node in nodes for each in ast.walk(node)]
-    found += [ast.Name(n.target.id, ast.Load()) for n in found if isinstance(n, ast.AugAssign) and hasattr(n.target, "id")]
+    found += [
+        ast.Name(n.target.id, ast.Load()) for n in found if isinstance(n, ast.AugAssign) and hasattr(n.target, "id")
+    ]
     return {node.id for node in found if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store)}
 
 
@@ -174,6 +177,10 @@ def _jumps(statement: ast.stmt, kinds: tuple[type, ...]) -> bool:
 
 def _name(name: str, stores: bool = False) -> ast.Name:
     return ast.Name(name, ast.Store() if stores else ast.Load())
+
+
+def _called_name(node: ast.Call) -> str | None:
+    return getattr(node.func, "id", None) or getattr(node.func, "attr", None)
 
 
 def _body_of(site: Any) -> str:
@@ -193,10 +200,16 @@ class _Function(ast.NodeTransformer):
         self._globals = {name for each in own if isinstance(each, ast.Global) for name in each.names}
         self._shared = self._globals | {name for each in own if isinstance(each, ast.Nonlocal) for name in each.names}
         self._shared |= _loaded(*(each for each in own if isinstance(each, (*_SCOPES, ast.GeneratorExp))))
-        self._reads = [each for each in ast.walk(node) if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Store)]
-        self._reads += [each.target for each in own if isinstance(each, ast.AugAssign) and isinstance(each.target, ast.Name)]
+        self._reads = [
+            each for each in ast.walk(node) if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Store)
+        ]
+        self._reads += [
+            each.target for each in own if isinstance(each, ast.AugAssign) and isinstance(each.target, ast.Name)
+        ]
         loops = [each for each in own if isinstance(each, (ast.For, ast.While))]
         self._nested = {id(inner) for loop in loops for inner in ast.walk(loop) if inner is not loop}
+        called = {_called_name(each) for each in own if isinstance(each, ast.Call)}
+        self._joins = not called.isdisjoint((*_JOINS, "sum", "vstack", "hstack"))
         self._ahead: list[ast.stmt] = []  # of the statement that is being visited
 
     def rewrite(self) -> None:
@@ -228,7 +241,15 @@ class _Function(ast.NodeTransformer):
         dead &= temporaries if id(at) in self._nested else dead  # or its next run might read them
         may_break = any(_jumps(statement, (ast.Break,)) for statement in body)
         key, is_generator = f"\0site {len(self._sites)}", emits and isinstance(at, ast.stmt)
-        code = LoopCode(f"{self._file}:{at.lineno}", frozenset(temporaries), frozenset(dead), may_break, emits, is_generator)
+        code = LoopCode(
+            f"{self._file}:{at.lineno}",
+            frozenset(temporaries),
+            frozenset(dead),
+            may_break,
+            emits,
+            is_generator,
+            self._joins,
+        )
         self._sites[key] = self._make_site(code)
 
         bound, arguments = _bound(*body).difference(own), self._node.args
@@ -278,7 +299,7 @@ class _Function(ast.NodeTransformer):
         self.generic_visit(node)
         if getattr(node.func, "id", "") in _CONSUMERS and node.args and isinstance(node.args[0], ast.GeneratorExp):
             self.visit_ListComp(node.args[0])
-        if self._sites and (getattr(node.func, "id", None) or getattr(node.func, "attr", None)) in _JOINS:
+        if self._sites and _called_name(node) in _JOINS:
             node.func = ast.copy_location(_call(ast.Constant(next(iter(self._sites))), "joining", node.func), node.func)
         return node
 
@@ -345,7 +366,7 @@ class _Copy(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        name = _called_name(node)
         self.generic_visit(node)
         if name == "super" and not node.args:
             node.args = list(map(_name, ["__class__", *self._first_argument]))
@@ -370,7 +391,10 @@ def _is_consumer(code: types.CodeType, instruction: int) -> bool:
         return False
     position = list(code.co_positions())[instruction // 2]
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) == position:
+        if (
+            isinstance(node, ast.Call)
+            and (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) == position
+        ):
             inner = node.args[0].func if node.args and isinstance(node.args[0], ast.Call) else None
             return getattr(node.func, "id", "") in _CONSUMERS and getattr(inner, "id", "") not in ("map", "filter")
     return False

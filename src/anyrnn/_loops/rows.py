@@ -18,12 +18,13 @@ from anyrnn._cell.function import FunctionCell
 from anyrnn._cell.step import StepSpec
 from anyrnn._core.errors import NotFusable
 from anyrnn._core.trees import flat, tensors_in
-from anyrnn._loops.body import Body, Wrong
+from anyrnn._loops.body import Body
 from anyrnn._loops.guess import Label, Loop
 from anyrnn._loops.places import Place
-from anyrnn._loops.plan import Plan, Results
+from anyrnn._loops.plan import Plan
+from anyrnn._loops.results import Results
 from anyrnn._loops.survey import tensors_left
-from anyrnn._loops.varying import Span, Unfusable
+from anyrnn._loops.varying import Span, Unfusable, Wrong
 from anyrnn._run.arguments import Call
 from anyrnn._run.execute import run_compiled
 from anyrnn._run.route import Route, route_for_loop
@@ -113,7 +114,6 @@ class _Step:
             return entered.get(plan.aliases.get(label, label), trial.stand_ins[label])
 
         body = Body(trial.body.guess, Span(trial.first_steps), provide, lambda _: True)
-        body.is_double = trial.body.is_double
         for (at, axis), leaf in zip(rows.context if rows else (), context):
             body.swaps[id(trial.log.weights[at])] = _from_rows(leaf, axis)
         earlier = [(place, place.get()) for place in self._counts]
@@ -121,8 +121,10 @@ class _Step:
             if rows and (count := len(x[0])) != self._count:
                 with without_torch_function():
                     self._resize(body, count)
-            body.run(self._loop.function, self._loop.items)
-            left = entered | tensors_left(body, {at: place.get() for at, place in (body.guess.places | trial.fresh).items()})
+            body.run(self._loop)
+            left = entered | tensors_left(
+                body, {at: place.get() for at, place in (body.guess.places | trial.fresh).items()}
+            )
         finally:
             for holder, keys in trial.changes:
                 holder.put_back(holder.contents, keys)
@@ -146,7 +148,9 @@ class _Step:
             value = place.get()
             place.set(count if type(value) is int else torch.Size(resized(value)))
         surveyed = self._plan.trial.body
-        times = {id(slot.track.source): slot.track.source_axis for slot in surveyed.slots.values() if slot.track.is_tensor}
+        times = {
+            id(slot.track.source): slot.track.source_axis for slot in surveyed.slots.values() if slot.track.is_tensor
+        }
         for at, tensor in surveyed.asked.items():
             if type(tensor) is not nn.Parameter and at not in body.swaps:
                 body.shapes[at] = lambda shape, time=times.get(at, -1): torch.Size(resized(shape, time))  # type: ignore[misc]
@@ -177,6 +181,8 @@ class Scan(NamedTuple):
     def run(self) -> Results:
         plan, route = self.plan, self.route
         assert route.record is not None
+        if route.called:  # the plain loop's graph may not keep these, so they may be written to before backward
+            route = route._replace(weights=[w if isinstance(w, nn.Parameter) else w.clone() for w in route.weights])
         # The graph must not hold the loop's variables, which will hold the graph.
         stepped = run_compiled(route._replace(called=route.called and AsRecorded(route.record.log)))
         state, outputs = stepped.state[: len(plan.state)], stepped.outputs
@@ -223,10 +229,7 @@ class Scans:
         if not plan.state and not plan.outputs:
             raise Unfusable("no tensor passes from step to step, or is kept")
         self._device = _samples(plan)[-1].device
-        try:
-            self._inputs = [read(steps) for read in plan.inputs.values()]
-        except RuntimeError:
-            raise Unfusable("the tensors in a list that it reads differ in their shapes") from None
+        self._inputs = [read(steps) for read in plan.inputs.values()]
         self._inputs = [leaf.to(self._device) if leaf.dim() == 1 else leaf for leaf in self._inputs]
         # What the scan keeps for backward must not be written to afterwards.
         self._state = [each.first.clone() for each in plan.state]
@@ -247,7 +250,7 @@ class Scans:
                 for leaf, axis in zip(inputs, rows.axes)
             ]
             state = [_to_rows(leaf, axis, 0) for leaf, axis in zip(state, rows.axes[len(inputs) :])]
-            context = [_to_rows(weights[at], axis, 0) for at, axis in rows.context]
+            context = [_to_rows(weights[at], axis, 0).clone() for at, axis in rows.context]
         else:
             inputs, state = [leaf.unsqueeze(1) for leaf in inputs], [leaf.unsqueeze(0) for leaf in state]
         if not inputs or not state:  # a scan needs both

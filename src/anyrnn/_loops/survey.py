@@ -7,26 +7,26 @@ if anything else changes, or a counter takes other values.
 import collections
 import contextlib
 import itertools
-import operator
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from anyrnn._core.errors import first_line
 from anyrnn._core.trees import LEAF
-from anyrnn._loops.body import Body, Wrong
+from anyrnn._loops.body import Body
+from anyrnn._loops.collected import Growing
 from anyrnn._loops.guess import Guess, Habit, Label, Loop, counting
 from anyrnn._loops.places import UNBOUND, Place, PlaceId, Unreadable, leaves_of, mutable_parts
-from anyrnn._loops.varying import NUMBERS, NewWay, Span, Unfusable, Varying, count_equal, values_of
+from anyrnn._loops.varying import NUMBERS, NewWay, Span, Unfusable, Varying, Wrong, count_equal, values_of
 from anyrnn._torch import without_torch_dispatch, without_torch_function
 from anyrnn._trace.cache import remember
 from anyrnn._watch.holders import Holder, Kind
 from anyrnn._watch.record import Log, Recording, bridged
-from anyrnn._watch.sandbox import DRAWS_IN_PYTHON, Changes, MeetsHook, Sandbox, hook_kind, recorded
+from anyrnn._watch.sandbox import Changes, MeetsHook, Sandbox, hook_kind, recorded
 from anyrnn._watch.snapshot import ATOMS, Irreversible, ObjectSnapshot
 
 MAX_TRIALS, MAX_COUNTER_GUESSES, MAX_VETTED = 12, 3, 1024
@@ -52,6 +52,7 @@ class Trial:
     tensors: dict[Label, Tensor]  # as from `tensors_left`
     read: set[Label]  # by an op
     first_steps: int  # of its span, as it began
+    outside: set[int]  # the ids of the holders from before the step
 
 
 class Vetted:
@@ -117,7 +118,8 @@ def _prepare(guess: Guess, snapshot: ObjectSnapshot) -> None:
             raise Unfusable(f"it deletes {place.name}")
         for part in () if at in guess.unreadable else mutable_parts(place.get()).values():
             inside |= {id(part), id(getattr(part, "__dict__", part))}
-    guess.lists = {at: pair for at, pair in guess.lists.items() if at not in inside and at in snapshot.holders}
+    known = (snapshot.holders.keys() - inside) | {id(parts) for _, parts in guess.growing.values()}
+    guess.lists = {at: pair for at, pair in guess.lists.items() if at in known}
     guess.list_places = []
     for holder in snapshot.holders.values() if guess.lists else ():
         if type(holder.contents) is dict and holder.kind is not Kind.GENERATOR:
@@ -146,7 +148,6 @@ def _try(loop: Loop, sandbox: Sandbox, guess: Guess, span: Span, learns: bool) -
 
     has_grad, snapshot, steps = torch.is_grad_enabled(), sandbox.snapshot, span.steps
     body = Body(guess, span, provide, lambda tensor: not recording.has_made(tensor))
-    body.is_double = any(tensor.dtype is torch.float64 for tensor in snapshot.tensors)
     known, was_opaque = len(snapshot.scope.codes), snapshot.opaque
 
     def vet(callee: Any) -> None:
@@ -160,7 +161,7 @@ def _try(loop: Loop, sandbox: Sandbox, guess: Guess, span: Span, learns: bool) -
             early = set(snapshot.holders)
             try:
                 with recorded(recording), bridged(True) if was_opaque else contextlib.nullcontext():
-                    body.run(loop.function, loop.items)
+                    body.run(loop)
                 left = {at: place.get() for at, place in guess.places.items()}
                 if any(place.get() is not body.lists[at] for place, at in guess.list_places):
                     raise Unfusable("it replaces a list that it writes to")
@@ -187,10 +188,12 @@ def _try(loop: Loop, sandbox: Sandbox, guess: Guess, span: Span, learns: bool) -
             raise Wrong from None
         raise Unfusable(f"a step fails on stand-ins ({first_line(error)})") from None
     log = recording.log
-    read = {codes[code] for op in log.ops if callable(op[0]) for code in op[4:-2] if type(code) is int and code in codes}
+    read = {
+        codes[code] for op in log.ops if callable(op[0]) for code in op[4:-2] if type(code) is int and code in codes
+    }
     read |= {label for label, tensor in stand_ins.items() if id(tensor) in body.asked}
     recording.release()
-    return Trial(body, log, snapshot, originals, stand_ins, left, fresh, changes, tensors, read, steps)
+    return Trial(body, log, snapshot, originals, stand_ins, left, fresh, changes, tensors, read, steps, early)
 
 
 _KEYED = (Kind.ATTRIBUTES, Kind.ITEMS, Kind.NAMES, Kind.CLASS, Kind.SLOTS, Kind.CELL)
@@ -213,7 +216,9 @@ def _fresh_among(
             expected = [(old, body.swaps.get(id(old), old)) for old in holder.contents]
             pairs = zip(holder.value, expected)
             return len(holder.value) == len(expected) and all(new is a or new is b for new, (a, b) in pairs)
-        return holder.kind in _KEYED and Place(holder, key, "").get() is body.swaps.get(id(holder.contents.get(key)), 0j)
+        return holder.kind in _KEYED and Place(holder, key, "").get() is body.swaps.get(
+            id(holder.contents.get(key)), 0j
+        )
 
     cells = [Place(holder, keys[0], keys[0]) for holder, keys in changes if holder.kind is Kind.CELL]
     fresh = {place.id: place for place in cells if place.id[0] in loop.temporaries or not place.holder.contents}
@@ -242,7 +247,12 @@ def _mend(trial: Trial, guesses: "collections.Counter[Label]") -> bool:
             guess.lists[at], is_wrong = (written.real, written.appended), True
     for at, place in list(guess.places.items()):
         entered, left = body.entered[at], trial.left[at]
-        if left is entered and (at in guess.unreadable or mutable_parts(left)):
+        if at in guess.growing:
+            if type(left) is not Growing or left.parts is not entered.parts or not left.is_latest:
+                raise Unfusable(f"{place.name} is not the same kind of value at each step", 1)
+        elif guess.grows(at, entered, left):
+            return True
+        elif left is entered and (at in guess.unreadable or mutable_parts(left)):
             del guess.places[at]  # if anything changes, it is inside
             is_wrong = True
         elif at in guess.unreadable:
@@ -266,6 +276,8 @@ def _mend_place(trial: Trial, place: Place, guesses: "collections.Counter[Label]
         raise unsteady
     for (path, old), new in zip(entered.items(), left.values()):
         label = "place", place.id, path
+        if type(new) is Growing:
+            raise unsteady
         if type(new) is Unreadable:
             raise Unfusable(f"it carries an object in {place.name} that is not made of tensors")
         if isinstance(old, NUMBERS) and isinstance(new, NUMBERS):

@@ -7,17 +7,17 @@ of the scan, unless an earlier step has written there. One that is written is an
 import itertools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from anyrnn._loops.joins import pieces_of
-from anyrnn._loops.places import Path, leaves_of, rebuilt
+from anyrnn._loops.places import Path, leaves_of
 from anyrnn._loops.varying import NUMBERS, Span, Unfusable, Varying, count_equal, values_of
 
 _ALL = slice(None)
+_UNLIKE = "the items of a list that it reads are not alike"
 
 
 class Track(NamedTuple):
@@ -55,6 +55,11 @@ class Slot:
     width: int | None = None  # of a slice, which keeps its axis
     value: Any = None  # as it is now, in the step
     is_written: bool = False
+    given: dict[Path, Any] = field(default_factory=dict)  # the parts of the copy that the step has got of a list's item
+
+    def parts(self) -> dict[Path, Any]:
+        """Those of the trial that stand for what is in the track."""
+        return {(): self.value} if self.track.is_tensor else self.given
 
     def stride(self, steps: int) -> int:
         """0 unless the positions move on evenly."""
@@ -69,24 +74,23 @@ class Slot:
             return track.time_first()[position]
         return track.time_first()[position : position + self.width].movedim(0, track.axis)
 
-    def read(self, steps: int, path: Path) -> Tensor:
+    def read(self, steps: int, path: Path, copies: bool) -> Tensor:
         """One leaf at each of so many steps."""
         track, positions = self.track, self.positions[:steps]
         if not track.is_tensor:
             items = [track.source[position] for position in positions]
             items = [leaves_of(item)[path] for item in items] if path else items
-            if len({item.dtype for item in items}) > 1:
-                raise Unfusable("the tensors in a list that it reads differ in their dtypes")
+            if len(set(map(_kind_of, items))) > 1:
+                raise Unfusable(_UNLIKE)
             return torch.stack(items)
         view = track.time_first()
         if self.width is not None:
             view = view.unfold(0, self.width, 1).movedim(-1, track.axis + 1)
         if not (stride := self.stride(steps)):
             return view[torch.tensor(positions)]
-        if stride == 1 and steps == len(view):  # the backward of a slice would make a copy
-            return view
-        part = view[min(positions[0], positions[-1]) : max(positions[0], positions[-1]) + 1 : abs(stride)]
-        return part if stride > 0 else part.flip(0)
+        if abs(stride) != 1 or steps != len(view):  # the backward of a slice makes a copy
+            view = view[min(positions[0], positions[-1]) : max(positions[0], positions[-1]) + 1 : abs(stride)]
+        return view.flip(0) if stride < 0 else view.clone(memory_format=torch.contiguous_format) if copies else view
 
     def write_tensor(self, values: Tensor) -> None:
         steps, view = len(values), self.track.time_first()
@@ -99,16 +103,13 @@ class Slot:
         else:
             view[positions[-1] : positions[0] + 1 : -stride] = values.flip(0)
 
-    def items(self, steps: int, tensors: dict[Path, Tensor]) -> Sequence[Any]:
-        """What a list gets at each step."""
-        columns: dict[Path, Any] = {path: pieces_of(values) for path, values in tensors.items()}
-        columns |= {path: leaf.values for path, leaf in leaves_of(self.value).items() if type(leaf) is Varying}
-        if () in columns:
-            return list(columns[()][:steps])
-        return [
-            rebuilt(self.value, {path: column[step] for path, column in columns.items()}, copies=True)
-            for step in range(steps)
-        ]
+
+def _kind_of(leaf: Any) -> Any:
+    return (
+        (leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad)
+        if isinstance(leaf, Tensor)
+        else isinstance(leaf, NUMBERS)
+    )
 
 
 def positions_in(index: Any, length: int | list[int], span: Span, room: int = 1) -> list[int]:
@@ -128,19 +129,17 @@ def positions_in(index: Any, length: int | list[int], span: Span, room: int = 1)
 def as_columns(slot: Slot, span: Span) -> dict[Path, Any]:
     """The leaves of a list's item: the first step's tensors, a `Varying` for each number, and what all steps share."""
     items = [slot.track.source[position] for position in slot.positions[: span.steps]]
-    unlike = "the items of a list that it reads are not alike"
     if isinstance(items[0], Tensor):
-        span.cut_where_unequal(map(isinstance, items, itertools.repeat(Tensor)), itertools.repeat(True), unlike)
+        span.cut_where_unequal(map(_kind_of, items), itertools.repeat(_kind_of(items[0])), _UNLIKE)
         return {(): items[0]}
     first = leaves_of(items[0])
     rows = [{(): item} for item in items] if () in first else list(map(leaves_of, items))
-    span.cut_where_unequal((row.keys() for row in rows), itertools.repeat(first.keys()), unlike)
+    span.cut_where_unequal((row.keys() for row in rows), itertools.repeat(first.keys()), _UNLIKE)
     for path, leaf in first.items():
         column = [row[path] for row in rows[: span.steps]]
         if isinstance(leaf, (Tensor, *NUMBERS)):
-            kinds = Tensor if isinstance(leaf, Tensor) else NUMBERS
-            span.cut_where_unequal((isinstance(each, kinds) for each in column), itertools.repeat(True), unlike)
-            first[path] = leaf if kinds is Tensor else Varying(column[: span.steps], span)
+            span.cut_where_unequal(map(_kind_of, column), itertools.repeat(_kind_of(leaf)), _UNLIKE)
+            first[path] = leaf if isinstance(leaf, Tensor) else Varying(column[: span.steps], span)
         elif count_equal(map(id, column), itertools.repeat(id(leaf)), len(column)) < len(column):
             raise Unfusable(f"each step takes another {type(leaf).__name__}")
     return first

@@ -16,6 +16,7 @@ import numpy as np
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 # Fewer steps are not worth a scan.
 MIN_SPAN = 11
+MAX_PERIOD = 11
 
 
 trials = threading.local()  # `is_stopped`: this thread's has been, even if the body has caught that
@@ -36,6 +37,18 @@ class Unfusable(Stop):
         """After so many more steps, it may be otherwise."""
         super().__init__(reason)
         self.reason, self.retry_after = reason, retry_after
+
+
+class Periodic(Unfusable):
+    """So many steps together may do the same each time."""
+
+    def __init__(self, reason: str, retry_after: int | None, period: int) -> None:
+        super().__init__(reason, retry_after)
+        self.period = period
+
+
+class Wrong(Stop):
+    """The guess was, and has been mended."""
 
 
 class NewWay(Stop):
@@ -93,7 +106,15 @@ class Varying:
 
     def __bool__(self) -> bool:
         reason = "a branch on the step's number goes another way every few steps"
-        return bool(self.span.branch(lifted(bool, self).constant(reason)))
+        answers = lifted(bool, self)
+        try:
+            return bool(self.span.branch(answers.constant(reason)))
+        except Unfusable as why:
+            values, steps = answers.values, self.span.steps
+            for period in range(2, min(MAX_PERIOD, steps // (MIN_SPAN + 1)) + 1):
+                if count_equal(values, values[period:], steps) == steps:
+                    raise Periodic(reason, why.retry_after, period) from None
+            raise
 
     def __index__(self) -> int:
         return operator.index(self.constant("a size or an index changes from step to step"))

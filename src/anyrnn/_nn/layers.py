@@ -31,7 +31,7 @@ from anyrnn._nn.packing import prefers_packing, run_packed, run_pieces
 from anyrnn._nn.stack import run_stack, scan_directions
 from anyrnn._run import execute, route
 from anyrnn._scan import scan
-from anyrnn._torch import in_forward_mode, around_scripting, in_transform, is_tracing
+from anyrnn._torch import around_scripting, in_forward_mode, in_transform, is_tracing
 
 
 def original_of(kind: type) -> Any:

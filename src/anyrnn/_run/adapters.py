@@ -148,7 +148,9 @@ def carrying(adapted: Adapted, attributes: Sequence[Attribute]) -> Adapted:
             leaves = [leaf if has_graph else leaf.detach() for has_graph, leaf in zip(each.has_graph, remaining)]
             leaves = leaves if taken.all() else [leaf[torch.from_numpy(taken)] for leaf in leaves]
             if each.in_place:
-                target = each.table[each.key]  # BatchNorm writes without autograd's knowing, and other graphs rely on it
+                target = each.table[
+                    each.key
+                ]  # BatchNorm writes without autograd's knowing, and other graphs rely on it
                 (target.data if each.key in ("running_mean", "running_var") else target).copy_(leaves[0])
             else:
                 leaves = list(map(known.setdefault, each.identities, leaves))

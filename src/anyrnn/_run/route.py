@@ -193,7 +193,9 @@ def _as_last_time(call: Call, backend: str, rewrite: _Rewrite, capture: Capture)
     """This spares watching the step as it is. If the result is the same capture, nothing that matters has changed."""
     attributes = [each._replace(owner=each.owner()) for each in rewrite.attributes]
     graphs = [[leaf.requires_grad for leaf in each.leaves() or ()] for each in attributes]
-    if _are_several(attributes) and any(each.is_read and each.has_graph != tuple(of) for each, of in zip(attributes, graphs)):
+    if _are_several(attributes) and any(
+        each.is_read and each.has_graph != tuple(of) for each, of in zip(attributes, graphs)
+    ):
         return None
     if _begins_otherwise(call, attributes) or (rewrite.as_one_row and not _suits_one_row(call, backend)):
         return None
@@ -203,7 +205,9 @@ def _as_last_time(call: Call, backend: str, rewrite: _Rewrite, capture: Capture)
     return None
 
 
-def _rewritten(call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = True, record: Record | None = None) -> Route:
+def _rewritten(
+    call: Call, backend: str, rewrite: _Rewrite, may_trace: bool = True, record: Record | None = None
+) -> Route:
     adapted, attributes = Adapted(with_idle_weights(call, None)), rewrite.attributes
     if rewrite.on_real_parts:
         adapted = adapters.on_real_parts(adapted)

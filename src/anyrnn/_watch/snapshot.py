@@ -252,6 +252,7 @@ class ObjectSnapshot:
             self.opaque = True
         elif kind is types.BuiltinFunctionType:
             owner = value.__self__
+            self.settings.append(value.__qualname__)
             self.has_unknown |= value.__module__ in ("time", "posix", "nt", "io", "_io")
             self.opaque |= type(owner).__name__.startswith(("PyCapsule", "pybind11")) and is_followed(value.__module__)
             self._follow(value, [] if isinstance(owner, types.ModuleType) else [("", owner)])
