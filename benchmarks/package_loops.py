@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import importlib.machinery
 import importlib.util
 import statistics
 import sys
@@ -36,7 +37,7 @@ def bare(package):
             root = (
                 sys.modules[parts[0]].__path__ if end > 1 else importlib.util.find_spec(name).submodule_search_locations
             )
-            sys.modules[name] = types.ModuleType(name)
+            sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
             sys.modules[name].__path__ = [str(Path(root[0], *parts[1:]))]
 
 
@@ -322,10 +323,11 @@ def main(argv=None):
         }
         print(f"  {name:<18}{compiles[-1]:5.1f} s {1e3 * ours:8.2f} ms  {gain!s:<24}", "; ".join(ways), flush=True)
     print(
-        f"{sum(gain >= 2 for gain in gains)} of {len(gains)} gain 2x or more. Geometric mean {geometric_mean(gains):.2f}x,",
+        f"{sum(gain >= 2 for gain in gains)} of {len(gains)} gain 2x or more.",
         end=" ",
     )
-    print(f"least {min(gains):.2f}x. Median compile time {statistics.median(compiles):.1f} s.")
+    print(f"Geometric mean {geometric_mean(gains):.2f}x, least {min(gains):.2f}x.", end=" ")
+    print(f"Median compile time {statistics.median(compiles):.1f} s.")
 
 
 if __name__ == "__main__":

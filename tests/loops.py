@@ -570,7 +570,7 @@ def teacher_forcing(x, h, w):
 def a_generator_with_a_busy_caller(x, h, w):
     w = w.clone()
     with torch.no_grad():
-        for y in states(x, h, w):
+        for y in states(x, h, w):  # noqa: B007
             w *= 0.9
     return y, w
 

@@ -29,7 +29,7 @@ MORE = [
     "total += {h}",
     "count += 2",
     "older, old = old, {h}",
-    "if t == T - 4: break",
+    "if t == STOP: break",
     "if t < 2: continue",
     "if ({h} > 99).any(): break",
     "box.last = {h}[:, :2]",
@@ -50,7 +50,8 @@ def at(x, t):
 def run(x, h, w):
     T, x = len(x), x.movedim(0, {axis})
     box, table, pair = types.SimpleNamespace(h=h, last=None), {{"h": h}}, [None, h]
-    ys, out, loss, total, count, older, old, mine, t = [], torch.zeros_like(x), 0, torch.zeros_like(h), 0, h, h, None, -1
+    ys, out, loss, total = [], torch.zeros_like(x), 0, torch.zeros_like(h)
+    count, older, old, mine, t = 0, h, h, None, -1
     grown, front = h[None], []
     {head}
         {body}
@@ -68,4 +69,8 @@ def random_source(choose):
     text = "\n        ".join(body).format(x=x, h=state)
     results = ", ".join(choose.sample(["older", "old", "mine", "t"], 2))
     source = TEMPLATE.format(index=index, axis=axis, head=head, body=text, results=results)
-    return source.replace("AXIS", str(axis)).replace("INDEX", index)
+    return (
+        source.replace("STOP", "3" if "reversed" in head or ", -1)" in head else "T - 4")
+        .replace("AXIS", str(axis))
+        .replace("INDEX", index)
+    )

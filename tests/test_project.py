@@ -61,8 +61,8 @@ def test_only_the_contracts_names_are_public():
         return " ".join(name for name in dir(owner) if not name.startswith("_") and not hasattr(inherited, name))
 
     assert (
-        public(anyrnn)
-        == "NotFusable Stateful cells check convert data explain export_onnx fold freeze fuse generate nn report revert scan to_dense"
+        public(anyrnn) == "NotFusable Stateful cells check convert data explain export_onnx fold freeze fuse "
+        "generate nn report revert scan to_dense"
     )
     assert public(anyrnn.nn) == "GRU LSTM RNN Recurrent"
     assert public(anyrnn.nn.Recurrent(nn.GRUCell(1, 1)), nn.Module()) == "batch_first cells dropout reverse_cells"

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from anyrnn._core.trees import mapped, tensors_in
 from anyrnn._loops.collected import Growing, WrittenList
 from anyrnn._loops.guess import Guess, Label, Loop
-from anyrnn._loops.items import Column, Items, every
+from anyrnn._loops.items import Column, Items, Unbound, every
 from anyrnn._loops.places import Path, Place, PlaceId, Unreadable, leaves_of, parts_of, rebuilt
 from anyrnn._loops.tracks import Access, Slot, Track, as_columns, plain, read_access, varies
 from anyrnn._loops.varying import Span, Unfusable, Varying, Wrong, lifted, trials
@@ -70,8 +70,8 @@ class Body(TorchFunctionMode):
             self.entered[at] = Unreadable(place.name) if at in guess.unreadable else self._entering(at, place.get())
             self.given[at] = parts_of(self.entered[at])
             place.set(self.entered[at])
-        for place, at in guess.list_places:
-            place.set(self.lists[at])
+        for place, key in guess.list_places:
+            place.set(self.lists[key])
         items = [loop.items and self._item(every(loop.items, first, loop.period)) for first in range(loop.period)]
         earlier = getattr(running, "body", None)
         running.body, trials.is_stopped = self, False
@@ -94,7 +94,7 @@ class Body(TorchFunctionMode):
         if at in self.guess.growing:
             growth, parts = self.guess.growing[at]
             return Growing(self.lists[id(parts)], growth, value)
-        new = {}
+        new: dict[Path, Any] = {}
         for path, leaf in leaves_of(value).items():
             if (label := ("place", at, path)) in self.guess.counters:
                 new[path] = Varying(self.guess.counters[label], self.span)
@@ -108,6 +108,8 @@ class Body(TorchFunctionMode):
         positions = list(items.positions[: self.span.steps + 1])
         if isinstance(items.source, np.ndarray):
             return lifted(items.source.__getitem__, Varying(positions, self.span))
+        if type(items.source) is Unbound:
+            return self.read(Track(items.source.tensor, items.source.axis), positions)
         if id(items.source) in self.lists:
             raise Unfusable("it changes the list that it goes through")
         return Varying(positions, self.span) if items.source is None else self.read(Track(items.source), positions)
@@ -231,7 +233,7 @@ class Body(TorchFunctionMode):
         if any(issubclass(kind, (float, np.floating)) for kind in kinds):
             with without_torch_function():
                 dtypes = {torch.get_default_dtype(), *(tensor.dtype for tensor in tensors_in(self._arguments))}
-            dtypes.add((self._arguments[1] or {}).get("dtype"))
+            dtypes.add((self._arguments[1] or {}).get("dtype", torch.float32))
             dtype = torch.float32 if dtypes.isdisjoint((torch.float64, torch.complex128)) else torch.float64
         label = "number", len(self.numbers)
         self.numbers[label] = number.values, dtype

@@ -145,15 +145,18 @@ class Growing(Opaque):
         self.parts.extend(reversed(parts) if at_front else parts)
         return Growing(self.parts, self.growth, self.real)
 
-    def __add__(self, other: Any, at_front: bool = False) -> "Growing":
+    def _plus(self, other: Any, at_front: bool) -> "Growing":
         is_alike = type(other) is type(self.real) and self.growth.axis is None
         return self._extended(other, at_front) if is_alike else self._refuse()
 
     def __radd__(self, other: Any) -> "Growing":
-        return self.__add__(other, True)
+        return self._plus(other, True)
+
+    def __add__(self, other: Any) -> "Growing":
+        return self._plus(other, False)
 
     def __iadd__(self, other: Any) -> "Growing":
-        return self + other if type(self.real) is tuple else self._refuse()
+        return self._plus(other, False) if type(self.real) is tuple else self._refuse()
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:

@@ -157,7 +157,8 @@ class Search:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """A profiler cannot be put back once replaced, but a tracer can."""
-        earlier, known = sys.getprofile(), self._codes
+        earlier: Any = sys.getprofile()
+        known = self._codes
 
         def hook(frame: types.FrameType, event: str, _: Any) -> None:
             if event == "call" and id(frame.f_code) not in known and active.histories is not None:

@@ -9,9 +9,9 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from anyrnn._core.modes import autocast_state, in_backward, is_intercepted
 from anyrnn._core.trees import tensors_in
 from anyrnn._loops.guess import Before, Habit, Loop
 from anyrnn._loops.helpers import Helpers
-from anyrnn._loops.items import ENDLESS, Column, Items, count_of, items_of, over_tensors
+from anyrnn._loops.items import ENDLESS, Column, Items, Unbound, count_of, items_of, iterating, lazily, skip
 from anyrnn._loops.pieces import joining
 from anyrnn._loops.places import leaves_of
 from anyrnn._loops.plan import Plan, make_plan
@@ -103,25 +103,22 @@ class Site(Helpers):
         self._yielded: dict[int, _Run] = {}  # by the id of the frame
 
     def enter(self, body: Any, iterable: Any) -> Any:
-        if active.histories is None or not isinstance(iterable, (Tensor, *_ITERABLES)):
+        if active.histories is None:
             return iterable
-        if type(iterable) in (range, list, tuple) and len(iterable) < 2:
+        iterable = iterable if is_intercepted() else lazily(iterable)
+        if not isinstance(iterable, _ITERABLES) or (isinstance(iterable, (range, list, tuple)) and len(iterable) < 2):
             return iterable
-        if isinstance(iterable, Tensor) and (is_intercepted() or not iterable.dim()):
-            return iterable
-        iterator = iter(iterable)
+        iterator = iter(cast(Iterable[Any], iterable))
         items = items_of(iterator)
         if items is None or not _may_be_steps(items):
             return iterator
-        return self._begin(body, iterator, count_of(items), iterable if isinstance(iterable, Tensor) else None)
+        return self._begin(body, iterator, count_of(items))
 
     def repeat(self, body: Any) -> Any:
         endless = itertools.repeat(None)
         return endless if active.histories is None else self._begin(body, endless, None)
 
-    def _begin(
-        self, body: Any, iterator: Iterator[Any], steps: int | None, tensor: Tensor | None = None
-    ) -> Iterator[Any]:
+    def _begin(self, body: Any, iterator: Iterator[Any], steps: int | None) -> Iterator[Any]:
         assert active.histories is not None
         history = active.histories.get(self) or active.histories.setdefault(self, History(self.code.source))
         history.calls += 1
@@ -138,10 +135,14 @@ class Site(Helpers):
         elif self.code.is_generator and not is_consumed_at_once(sys._getframe(2)):
             history.refuse("its caller runs between its steps; pass the generator to list")
         else:
-            return itertools.chain(_Run(self, history, body, iterator, steps is not None, tensor).steps(), iterator)
+            return itertools.chain(_Run(self, history, body, iterator, steps is not None).steps(), iterator)
         return iterator
 
     joining = staticmethod(joining)
+
+    @staticmethod
+    def iterating(function: Any) -> Any:
+        return function if active.histories is None or is_intercepted() else iterating(function)
 
     def emit(self, value: Any) -> Any:
         """What a step yields, behind all that a scan has left to yield."""
@@ -168,15 +169,15 @@ class Site(Helpers):
         return self._owner
 
 
-_ITERABLES = (range, list, tuple, zip, enumerate, reversed, type(iter(range(0))), type(reversed([])), type(iter(())))
-_ITERABLES += (type(iter([])), np.ndarray, itertools.count)  # type: ignore[assignment]
+_ITERABLES: tuple[type, ...] = (range, list, tuple, np.ndarray, Unbound, zip, enumerate, reversed, itertools.count)
+_ITERABLES += (type(iter(range(0))), type(reversed([])), type(iter(())), type(iter([])))
 
 
 def _may_be_steps(items: Items) -> bool:
     """Unlike a list of layers, or of names."""
     if not isinstance(items, Column):
         return all(map(_may_be_steps, items))
-    if items.source is None or not items.positions:
+    if items.source is None or type(items.source) is Unbound or not items.positions:
         return True
     leaves = leaves_of(items.source[items.positions[0]]).values()
     return any(isinstance(leaf, (Tensor, *NUMBERS)) and type(leaf) is not nn.Parameter for leaf in leaves)
@@ -193,11 +194,7 @@ def _holds_tensors(function: types.FunctionType, depth: int = 2) -> bool:
 
 
 class _Run:
-    def __init__(
-        self, site: Site, history: History, body: Any, iterator: Iterator[Any], is_counted: bool, tensor: Tensor | None
-    ) -> None:
-        """`tensor` is what the loop goes through, if that is one."""
-        self._tensor = tensor
+    def __init__(self, site: Site, history: History, body: Any, iterator: Iterator[Any], is_counted: bool) -> None:
         self._site, self._history, self._iterator, self._is_counted = site, history, iterator, is_counted
         self._body, self._taken, self._scanned = body, 0, 0
         self._yielded: list[Any] = []
@@ -280,6 +277,7 @@ class _Run:
             except Unfusable as why:
                 reason, wait = why.reason, why.retry_after
                 if isinstance(why, Periodic) and self._period == 1:
+                    yield from self._take(-self._taken % why.period)  # so later runs, from step 0, need no new program
                     self._period = history.period = why.period
                     wait = 0
                 elif wait is None:
@@ -296,7 +294,7 @@ class _Run:
     def _plan(self, loop: Loop, guess: Any, steps: int) -> Plan:
         items = items_of(self._iterator) if self._is_counted else None
         with _inactive():
-            loop.items, loop.period = items and over_tensors(items, self._tensor), self._period
+            loop.items, loop.period = items, self._period
             while True:
                 trial = survey(loop, guess, steps, self._history.vetted)
                 guess, reaches_end = trial.body.guess, trial.body.span.steps * self._period == self._items_left()
@@ -330,7 +328,7 @@ class _Run:
         if not self._scanned:
             history.habit = Habit(plan.trial.body.guess, plan.trial.snapshot)
         Writes(plan, results).commit()
-        next(itertools.islice(self._iterator, steps * self._period, steps * self._period), None)
+        skip(self._iterator, steps * self._period)
         self._scanned += steps
         self._succeed(scan)
         return True

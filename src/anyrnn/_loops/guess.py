@@ -139,13 +139,13 @@ class Before:
         return guess
 
 
-def _route(snapshot: ObjectSnapshot, value: Any) -> Hashable:
+def _route(snapshot: ObjectSnapshot, value: Any) -> tuple[Any, ...]:
     """How it is reached, in terms that hold for the loop's next run too."""
     parent, key = snapshot.origin_of(value)
     return type(parent), key, snapshot.origin_of(parent)[1]
 
 
-def _route_of_place(snapshot: ObjectSnapshot, holder: Holder, key: Any) -> Hashable:
+def _route_of_place(snapshot: ObjectSnapshot, holder: Holder, key: Any) -> tuple[Any, ...]:
     return key, holder.kind, None if holder.owner is None else _route(snapshot, holder.owner)
 
 

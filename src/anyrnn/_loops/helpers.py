@@ -22,7 +22,7 @@ class _Indexed:
         source, body = self.source, running.body
         if isinstance(source, (np.ndarray, range)):
             parts = index if type(index) is tuple else (index,)
-            found = lifted(lambda *at: source[at if type(index) is tuple else at[0]], *parts)
+            found = lifted(lambda *at: self.source[at if type(index) is tuple else at[0]], *parts)
             return source[index] if found is NotImplemented else found
         if type(index) is not Varying or index.is_constant:
             return source[index]

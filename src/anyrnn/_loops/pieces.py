@@ -173,7 +173,7 @@ def _run_at(items: Sequence[Tensor], start: int) -> Tensor:
         stride = -1 if start + 1 < len(items) and items[start + 1].output_nr < first else 1
         count, most = 0, len(values) - position if stride == 1 else position + 1
         for item, at in zip(items[start : start + most], itertools.count(first, stride)):
-            if item.grad_fn is not node or item.output_nr != at or item.data_ptr() != node.addresses[at]:
+            if item.output_nr != at or item.data_ptr() != node.addresses[at] or item.grad_fn is not node:
                 break
             count += 1
         if count < 2 or values.dim() == 1 or values.data_ptr() != node.addresses[first - position]:  # it was copied

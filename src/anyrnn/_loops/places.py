@@ -1,4 +1,4 @@
-"""Where a loop keeps what passes from one step to the next: locals, attributes and items, and what is nested in them."""
+"""Where a loop keeps what passes from step to step: locals, attributes and items, and what is nested in them."""
 
 import collections
 import copy

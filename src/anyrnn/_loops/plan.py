@@ -18,6 +18,7 @@ from anyrnn._loops.sharing import is_same_but_for_ones, overlap
 from anyrnn._loops.survey import Trial
 from anyrnn._loops.tracks import Slot
 from anyrnn._loops.varying import NUMBERS, Unfusable, Varying, Wrong
+from anyrnn._watch.holders import Kind
 from anyrnn._watch.record import memory_of
 from anyrnn._watch.snapshot import ATOMS
 
@@ -140,11 +141,14 @@ def can_set(trial: Trial, places: list[PlaceId]) -> bool:
 
 
 def _can_end_with(trial: Trial, places: list[PlaceId]) -> bool:
-    """Only the loop's own step leaves views of each other, and tensors at which a gradient can be looked at."""
+    """Only the loop's own step leaves views of each other, and variables whose gradient can be looked at."""
     tensors = {id(leaf): leaf for leaf in (*trial.tensors.values(), *trial.stand_ins.values())}
     memories = collections.Counter(map(memory_of, [*tensors.values(), *trial.log.weights]))
     finals = [leaf for label, leaf in trial.tensors.items() if label[1] == "place" and label[2] in places]
-    return can_set(trial, places) and all(memories[memory_of(leaf)] == 1 and not leaf.requires_grad for leaf in finals)
+    kinds = {at: place.holder.kind for at, place in (trial.body.guess.places | trial.fresh).items()}
+    variables = [leaf for at in places if kinds[at] is Kind.CELL for leaf in leaves_of(trial.left[at]).values()]
+    has_grad = any(type(leaf) is Tensor and leaf.requires_grad for leaf in variables)
+    return not has_grad and can_set(trial, places) and all(memories[memory_of(leaf)] == 1 for leaf in finals)
 
 
 def _add_finals(plan: Plan, places: list[PlaceId]) -> None:

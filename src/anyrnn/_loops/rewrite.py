@@ -191,6 +191,15 @@ def _call(owner: ast.expr, method: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(owner, method, ast.Load()), list(arguments), [])
 
 
+def _entered(site: ast.Constant, iterable: ast.expr) -> ast.Call:
+    calls = [iterable]
+    for call in calls:
+        if isinstance(call, ast.Call) and (name := _called_name(call)) in ("enumerate", "zip", "unbind"):
+            call.func = ast.copy_location(_call(site, "iterating", call.func), call.func)
+            calls += call.args if name != "unbind" else []
+    return _call(site, "enter", _name(_body_of(site.value)), iterable)
+
+
 class _Function(ast.NodeTransformer):
     def __init__(
         self, node: ast.FunctionDef, file: str, sites: dict[str, Any], make_site: Callable[[LoopCode], Any]
@@ -284,7 +293,7 @@ class _Function(ast.NodeTransformer):
         site = self._statement_site(node, ast.Assign([node.target], _name(_ITEM)))
         self.generic_visit(node)
         if site:
-            node.iter = ast.copy_location(_call(site, "enter", _name(_body_of(site.value)), node.iter), node.iter)
+            node.iter = ast.copy_location(_entered(site, node.iter), node.iter)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -311,7 +320,7 @@ class _Function(ast.NodeTransformer):
             return node
         body: list[ast.stmt] = [ast.Assign([loop.target], _name(_ITEM)), ast.Expr(ast.Yield(node.elt))]
         site = self._site(node, [ast.copy_location(each, node.elt) for each in body], _bound(loop.target), emits=True)
-        loop.iter = ast.copy_location(_call(site, "enter", _name(_body_of(site.value)), loop.iter), loop.iter)
+        loop.iter = ast.copy_location(_entered(site, loop.iter), loop.iter)
         loop.ifs = [ast.copy_location(_call(site, "hold", node.elt), node.elt)]  # `:=` is not allowed in an iterable
         elements = ast.copy_location(_call(site, "release"), node.elt)
         node.generators.append(ast.comprehension(_name(_ELEMENT, True), elements, [], 0))
@@ -347,10 +356,11 @@ class _Copy(ast.NodeTransformer):
     def visit_Return(self, _: ast.Return) -> ast.AST:
         return ast.Return(ast.Constant(True))
 
-    def visit_Global(self, _: ast.Global | ast.Nonlocal) -> ast.AST:
+    def visit_Global(self, _: ast.Global) -> ast.AST:
         return ast.Pass()
 
-    visit_Nonlocal = visit_Global
+    def visit_Nonlocal(self, _: ast.Nonlocal) -> ast.AST:
+        return ast.Pass()
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         return ast.Assign([self.visit(node.target)], self.visit(node.value)) if node.value else ast.Pass()

@@ -5,6 +5,7 @@ refuses each. If none holds, the whole batch is one row.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -141,19 +142,20 @@ class _Step:
     def _resize(self, body: Body, count: int) -> None:
         """The tracer has other numbers of rows than the loop's own."""
 
-        def resized(shape: Sequence[int], kept: int = -1) -> list[int]:
-            return [count if size == self._count and axis != kept else size for axis, size in enumerate(shape)]
+        def resized(shape: Sequence[int], kept: int = -1) -> torch.Size:
+            sizes = [count if size == self._count and axis != kept else size for axis, size in enumerate(shape)]
+            return torch.Size(sizes)
 
         for place in self._counts:
             value = place.get()
-            place.set(count if type(value) is int else torch.Size(resized(value)))
+            place.set(count if type(value) is int else resized(value))
         surveyed = self._plan.trial.body
         times = {
             id(slot.track.source): slot.track.source_axis for slot in surveyed.slots.values() if slot.track.is_tensor
         }
         for at, tensor in surveyed.asked.items():
             if type(tensor) is not nn.Parameter and at not in body.swaps:
-                body.shapes[at] = lambda shape, time=times.get(at, -1): torch.Size(resized(shape, time))  # type: ignore[misc]
+                body.shapes[at] = functools.partial(resized, kept=times.get(at, -1))
 
 
 def _from_rows(leaf: Tensor, axis: int | None) -> Tensor:
@@ -181,10 +183,12 @@ class Scan(NamedTuple):
     def run(self) -> Results:
         plan, route = self.plan, self.route
         assert route.record is not None
-        if route.called:  # the plain loop's graph may not keep these, so they may be written to before backward
-            route = route._replace(weights=[w if isinstance(w, nn.Parameter) else w.clone() for w in route.weights])
-        # The graph must not hold the loop's variables, which will hold the graph.
-        stepped = run_compiled(route._replace(called=route.called and AsRecorded(route.record.log)))
+        if route.called:
+            # The plain loop's graph may not keep these, so they may be written to before backward.
+            weights = [weight if isinstance(weight, nn.Parameter) else weight.clone() for weight in route.weights]
+            # The graph must not hold the loop's variables, which will hold the graph.
+            route = route._replace(weights=weights, called=AsRecorded(route.record.log))
+        stepped = run_compiled(route)
         state, outputs = stepped.state[: len(plan.state)], stepped.outputs
         if self.rows:
             axes: Any = self.rows.axes[len(plan.inputs) :]

@@ -242,9 +242,9 @@ def _fresh_among(
 def _mend(trial: Trial, guesses: "collections.Counter[Label]") -> bool:
     """Whether the guess has been wrong about what the places are left with."""
     body, guess, is_wrong = trial.body, trial.body.guess, False
-    for at, written in body.lists.items():
+    for key, written in body.lists.items():
         if written.appended != written.growth:
-            guess.lists[at], is_wrong = (written.real, written.appended), True
+            guess.lists[key], is_wrong = (written.real, written.appended), True
     for at, place in list(guess.places.items()):
         entered, left = body.entered[at], trial.left[at]
         if at in guess.growing:
@@ -260,8 +260,8 @@ def _mend(trial: Trial, guesses: "collections.Counter[Label]") -> bool:
                 raise Unfusable(f"{place.name} is not the same kind of value at each step", 1)
         else:
             is_wrong |= _mend_place(trial, place, guesses)
-    for at, tensor in body.altered.items():
-        label = "altered", at
+    for key, tensor in body.altered.items():
+        label = "altered", key
         if trial.stand_ins[label].requires_grad and not tensor.requires_grad and label not in guess.needs_grad:
             guess.needs_grad.add(label)
             is_wrong = True

@@ -133,7 +133,7 @@ def as_columns(slot: Slot, span: Span) -> dict[Path, Any]:
         span.cut_where_unequal(map(_kind_of, items), itertools.repeat(_kind_of(items[0])), _UNLIKE)
         return {(): items[0]}
     first = leaves_of(items[0])
-    rows = [{(): item} for item in items] if () in first else list(map(leaves_of, items))
+    rows: list[dict[Path, Any]] = [{(): item} for item in items] if () in first else list(map(leaves_of, items))
     span.cut_where_unequal((row.keys() for row in rows), itertools.repeat(first.keys()), _UNLIKE)
     for path, leaf in first.items():
         column = [row[path] for row in rows[: span.steps]]

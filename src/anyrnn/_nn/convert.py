@@ -77,7 +77,7 @@ def _converted(kind: type) -> Any:
 
 def _reduce(layer: nn.Module, _: int) -> tuple[Any, ...]:
     """Pickle cannot find such a class by its name."""
-    return new_layer, (original_of(type(layer)),), layer.__getstate__()  # type: ignore[no-untyped-call]
+    return new_layer, (original_of(type(layer)),), layer.__getstate__()
 
 
 def new_layer(original: type) -> Any:

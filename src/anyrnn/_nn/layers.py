@@ -48,7 +48,7 @@ class LikeOriginal(abc.ABCMeta):
         return type.__hash__(original_of(cls))
 
     # Those of `ABCMeta` remember classes by equality. It is a base only so that layers mix with abstract classes.
-    __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__  # type: ignore[assignment]
+    __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__
 
 
 class _Layer(nn.RNNBase, metaclass=LikeOriginal):
