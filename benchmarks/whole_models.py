@@ -29,7 +29,7 @@ MODELS = {
 def contender(model, x, trains):
     def run():
         with torch.set_grad_enabled(trains):
-            y = model(x).logits
+            y = model(x, **({"use_cache": not trains} if model.can_generate() else {})).logits
         grads = torch.autograd.grad(y, list(model.parameters()), y.detach().cos(), allow_unused=True) if trains else ()
         return [y, *(grad for grad in grads if grad is not None)]
 

@@ -1,6 +1,7 @@
 """The examples and the benchmarks of state and keys, on tiny made-up input."""
 
 import copy
+import json
 import re
 import wave
 
@@ -17,6 +18,7 @@ import safetensors.torch
 import shakespeare
 import streaming
 import torch
+import untouched
 import voice_activity
 from oracle import assert_close, each, row_by_row, widen
 
@@ -26,6 +28,14 @@ def test_cartpole(capsys, monkeypatch):
     monkeypatch.setattr(spec, "max_episode_steps", 20)  # so that some episodes run out of time
     cartpole.main(["--updates", "3"])
     assert 8 < int(re.search(r"episodes: (\d+)", capsys.readouterr().out)[1]) <= 20
+
+
+def test_untouched(capsys, tmp_path):
+    chorales = np.random.default_rng(0).integers(40, 80, (3, 9, 30, 4)).tolist()
+    (path := tmp_path / "chorales.json").write_text(json.dumps(dict(zip(["train", "valid", "test"], chorales))))
+    untouched.main([str(path), "--epochs", "2"])
+    plain, fused = map(float, re.findall(r"NLL ([\d.]+)", printed := capsys.readouterr().out))
+    assert abs(plain - fused) < 1e-3 and ": fused, " in printed
 
 
 def test_flights(capsys, tmp_path):
