@@ -9,7 +9,8 @@ import pytest
 import torch
 from cells import Elman, Nested, Sliced, sequence
 from oracle import assert_close, compare, each, random_flags, tensors
-from torch import nn, sigmoid, tanh
+from torch import einsum, nn, sigmoid, tanh
+from torch.nn.functional import silu, softplus
 from torch.nn.utils import parametrize, prune
 
 import anyrnn
@@ -68,6 +69,85 @@ def unstabilised_slstm(cell, x, h, c, n):
     return sigmoid(o) * c / n, c, n
 
 
+def convolved(x, weight, bias=0):
+    """Over all of time, by torch's own convolution."""
+    padded = nn.functional.pad(x.permute(1, 2, 0), (3, 0))
+    return silu(nn.functional.conv1d(padded, weight.T[:, None], groups=x.shape[2]).permute(2, 0, 1) + bias)
+
+
+def decays(logs):
+    """`[t, s, ...]`: what is left at step t of step s, and 0 for later ones."""
+    total, is_later = logs.cumsum(0), torch.ones(len(logs), len(logs), dtype=torch.bool).triu(1)
+    return (total[:, None] - total).masked_fill(is_later[(..., *[None] * (logs.dim() - 1))], -torch.inf).exp()
+
+
+def rms_normalised(value, norm):
+    return value / (value.square().mean(-1, keepdim=True) + 1e-5).sqrt() * norm.weight
+
+
+def mamba(cell, x):
+    u, gate = (x @ cell.weight_ih.T).tensor_split(2, 2)
+    u = convolved(u, cell.weight_conv, cell.bias_conv)
+    low_rank, b, c = (u @ cell.weight_select.T).tensor_split([1, 1 + cell.state_size], 2)
+    dt = softplus(low_rank @ cell.weight_dt.T + cell.bias_dt)
+    y = einsum("tsbdn,sbn,tbn,sbd->tbd", decays(-dt[..., None] * cell.log_rate.exp()), b, c, dt * u)
+    return (y + cell.skip * u) * silu(gate)
+
+
+def mamba_2(cell, x):
+    """In the dual form, as masked attention."""
+    (u, gate), size = (x @ cell.weight_ih.T).tensor_split(2, 2), cell.state_size
+    b_and_c, dt = (x @ cell.weight_select.T).tensor_split([2 * size], 2)
+    u, b, c = convolved(torch.cat([u, b_and_c], 2), cell.weight_conv, cell.bias_conv).tensor_split([21, 21 + size], 2)
+    u, dt = u.unflatten(2, (3, 7)), softplus(dt + cell.bias_dt)
+    y = einsum("tsbh,sbn,tbn,sbh,sbhp->tbhp", decays(-dt * cell.log_rate.exp()), b, c, dt, u) + cell.skip[:, None] * u
+    return rms_normalised(y.flatten(2) * silu(gate), cell.norm)
+
+
+def gated_delta(cell, x):
+    """With the paper's transition matrices."""
+    mixed, gate = (x @ cell.weight_ih.T).tensor_split([63], 2)
+    q, k, v = convolved(mixed, cell.weight_conv).view(*x.shape[:2], 3, 3, 7, 1).unbind(2)
+    q, k = q / q.norm(dim=3, keepdim=True), k / k.norm(dim=3, keepdim=True)
+    dt, beta = (x @ cell.weight_rates.T).tensor_split(2, 2)
+    alpha, beta = (
+        (-cell.log_rate.exp() * softplus(dt + cell.bias_dt)).exp()[..., None, None],
+        sigmoid(beta)[..., None, None],
+    )
+    s, outputs = x.new_zeros(7, 7), []
+    for t in range(len(x)):
+        s = s @ (alpha[t] * (torch.eye(7) - beta[t] * k[t] @ k[t].mT)) + beta[t] * v[t] @ k[t].mT
+        outputs.append((s @ q[t])[..., 0])
+    return rms_normalised(torch.stack(outputs), cell.norm).flatten(2) * silu(gate)
+
+
+def unstabilised_mlstm(cell, x):
+    """In the parallel form."""
+    q, k, v, o = (x @ cell.weight_ih.T + cell.bias).view(*x.shape[:2], 4, 3, 7).unbind(2)
+    i, f = (x @ cell.weight_gates.T + cell.bias_gates).tensor_split(2, 2)
+    scores = decays(sigmoid(f).log()) * i.exp() * einsum("tbhd,sbhd->tsbh", q, k) / 7**0.5
+    return (sigmoid(o) * einsum("tsbh,sbhd->tbhd", scores, v) / scores.sum(1).abs().clamp(min=1)[..., None]).flatten(2)
+
+
+def lru(cell, x):
+    """As a convolution in complex numbers."""
+    b_real, b_imag, d = cell.weight_ih.tensor_split(3)
+    b, c = torch.complex(b_real, b_imag), torch.complex(*cell.weight_out.tensor_split(2, 1))
+    lags = torch.arange(len(x))[:, None] - torch.arange(len(x))
+    powers = (lags[..., None] * torch.complex(-cell.log_rate.exp(), cell.log_phase.exp())).exp() * (lags >= 0)[
+        ..., None
+    ]
+    return (einsum("tsn,sbn->tbn", powers, cell.log_gain.exp() * (x.to(b) @ b.T)) @ c.T).real + x @ d.T
+
+
+OVER_TIME = {
+    "MambaCell": mamba,
+    "Mamba2Cell": mamba_2,
+    "GatedDeltaCell": gated_delta,
+    "MLSTMCell": unstabilised_mlstm,
+    "LRUCell": lru,
+}
+WITH_HEADS = ("SLSTMCell", "Mamba2Cell", "GatedDeltaCell", "MLSTMCell")
 EQUATIONS = {  # with the number of tensors that they carry
     "LayerNormLSTMCell": (layer_norm_lstm, 2),
     "LayerNormGRUCell": (layer_norm_gru, 1),
@@ -77,12 +157,12 @@ EQUATIONS = {  # with the number of tensors that they carry
     "MinGRUCell": (min_gru, 1),
     "SLSTMCell": (unstabilised_slstm, 3),
 }
-ready = pytest.mark.parametrize("name", EQUATIONS)
+ready = pytest.mark.parametrize("name", EQUATIONS | OVER_TIME)
 wrappers = pytest.mark.parametrize("wrapper", [Zoneout, DropConnect])
 
 
 def build(name, **options):
-    return getattr(cells, name)(5, 21, **options, **({"num_heads": 3} if name == "SLSTMCell" else {}))
+    return getattr(cells, name)(5, 21, **options, **({"num_heads": 3} if name in WITH_HEADS else {}))
 
 
 @torch.no_grad()
@@ -120,10 +200,28 @@ def train_scan(cell, x, state=None, **options):
 
 
 def test_only_the_cells_are_public():
-    assert {name for name in dir(cells) if not name.startswith("_")} == {*EQUATIONS, "Zoneout", "DropConnect"}
+    assert {name for name in dir(cells) if not name.startswith("_")} == {
+        *EQUATIONS,
+        *OVER_TIME,
+        "Zoneout",
+        "DropConnect",
+    }
 
 
-@ready
+@pytest.mark.parametrize("name", OVER_TIME)
+def test_a_linear_cell_follows_its_equations(name):
+    cell, x = shaken(build(name, dtype=torch.float64)), 2 * torch.randn(9, 4, 5, dtype=torch.float64)
+    assert_same_training(cell, by_hand(cell, x), OVER_TIME[name](cell, x), 1e-10)
+
+
+@pytest.mark.parametrize("name", ["MambaCell", "GatedDeltaCell", "MLSTMCell"])
+def test_a_large_cell_runs_in_slices(name):
+    cell, x = getattr(cells, name)(5, 135, **({"num_heads": 3} if name in WITH_HEADS else {})), torch.randn(9, 3, 5)
+    compare(cell, x, **random_flags(9, 3))
+    assert "in slices" in str(anyrnn.explain(cell, x))
+
+
+@pytest.mark.parametrize("name", EQUATIONS)
 def test_a_cell_follows_its_equations(name):
     cell, x = shaken(build(name, dtype=torch.float64)), torch.randn(9, 4, 5, dtype=torch.float64)
     step, carried = EQUATIONS[name]

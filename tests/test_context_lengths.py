@@ -12,7 +12,7 @@ from oracle import assert_close, compare, random_flags
 from torch import nn
 
 import anyrnn
-from anyrnn._codegen.cpu import runner
+from anyrnn._codegen.cpu import schedule
 from anyrnn._compiler.sizes import Extents, Undecided, polynomial
 
 X, H = torch.randn(6, ROWS, 3), torch.randn(ROWS, 18)
@@ -142,12 +142,11 @@ def test_without_kernels_the_second_length_is_the_last_to_be_traced(captures):
     assert len(captures) == 2
 
 
-def test_a_length_too_large_for_the_kernel_is_staged(monkeypatch, captures):
-    monkeypatch.setattr(runner, "MAX_ROW_BYTES", 20_000)
+def test_a_long_context_takes_fewer_rows_at_once(monkeypatch, captures):
+    monkeypatch.setattr(schedule, "MAX_SCRATCH_BYTES", 20_000)
     cell = Decoder(ANY_LENGTH["a sentinel"])
-    for length, backend in ((9, "fused"), (200, "staged")):
-        compare(cell, X, H, context=source(length), backend="auto", floor=0.1)
-        assert anyrnn.explain(cell, X, H, context=source(length)).backend == backend
+    for length in (9, 200):
+        compare(cell, X, H, context=source(length), floor=0.1)
 
 
 def test_frozen_and_under_autocast(captures):

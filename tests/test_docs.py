@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import linecache
 import operator
 import re
 import sys
@@ -30,10 +31,12 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     blocks = list(FENCED.finditer(text))
     assert 2 * len(blocks) == text.count("```")
     for block in blocks:
-        assert block[2] in ("python", "sh", "text"), "a block must say what it is, so that no Python goes untested"
+        assert block[2] in ("python", "sh", "text", "c"), "a block must say what it is, so that no Python goes untested"
         if block[2] == "python":
             source = "\n" * text.count("\n", 0, block.start(3)) + textwrap.dedent(block[3])  # at the page's own lines
-            exec(compile(source, page, "exec"), vars(module))
+            name = f"<{page.name}, block at {block.start()}>"  # its source is kept, as a notebook's is
+            monkeypatch.setitem(linecache.cache, name, (len(source), None, source.splitlines(True), name))
+            exec(compile(source, name, "exec"), vars(module))
 
 
 def prose(page):

@@ -7,7 +7,6 @@ from oracle import compare, python
 from torch import nn
 
 import anyrnn
-from anyrnn._codegen.cpu import runner
 from anyrnn._state import file as state_file
 
 X = torch.randn(3, 2, 3)
@@ -43,11 +42,14 @@ class Wide(nn.Module):
         return (h * self.gain + x[:, :1]).tanh()
 
 
-def test_a_step_too_wide_for_kernels_is_staged():
-    cell = Wide(runner.MAX_ROW_BYTES * runner.MAX_ROW_WEIGHT // 8)
-    with pytest.raises(anyrnn.NotFusable, match="more than 1 MB for each row"):
-        anyrnn.scan(cell, X, backend="fused")
-    compare(cell, X, backend="auto")
+class Normalised(Wide):
+    def forward(self, x, h):
+        return nn.functional.normalize(super().forward(x, h))
+
+
+@pytest.mark.parametrize("cell_type", [Wide, Normalised])
+def test_a_state_of_megabytes_fuses(cell_type):
+    compare(cell_type(2_100_001), X, tolerance=1e-4)
 
 
 def test_state_with_too_many_tensors_for_a_header_is_not_saved(tmp_path, monkeypatch):

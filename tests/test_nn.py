@@ -122,7 +122,7 @@ def test_construction_is_torchs(kind, options):
         layers.append(getattr(home, kind)(3, 7, **options, dtype=torch.float64, device="cpu"))
     ours, theirs = layers
     assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
-    assert {name for name in dir(ours) if not name.startswith("__")} == {
+    assert {name for name in dir(ours) if not name.startswith("__")} - {"_original", "_abc_impl"} == {
         name for name in dir(theirs) if not name.startswith("__")
     }
     assert list(ours.state_dict()) == list(theirs.state_dict())

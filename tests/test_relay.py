@@ -1,4 +1,4 @@
-"""One long row, whose stages run side by side."""
+"""A few long rows, whose stages run side by side."""
 
 import math
 import random
@@ -45,7 +45,7 @@ def test_the_bits_are_those_of_one_thread(workers):
         results = tensors(anyrnn.scan(cell, x, **flags))
         results += gradients(results[:1], [upstream], [x, *cell.parameters()])
         results += tensors(torch.no_grad()(anyrnn.scan)(cell, x, **flags))
-        assert set(workers) == {1 if count == 1 else 3}
+        assert set(workers) == {count}
         return results
 
     expected = run(1)
@@ -61,14 +61,23 @@ def test_against_the_float64_loop(cell_type, small_blocks, workers):
         compare(cell, x)
         compare(cell, x, reverse=True, floor=0.1, **random_flags(steps, 1))
     compare(cell, x, memory="60kB")
-    assert 3 in workers
+    assert 2 in workers
+
+
+@pytest.mark.parametrize(("rows", "count", "tasks"), [(2, 4, 4), (2, 3, 3), (3, 7, 7), (3, 64, 9)])
+def test_several_rows_with_threads_to_spare(rows, count, tasks, small_blocks, workers, monkeypatch):
+    monkeypatch.setattr(threads, "available", lambda: count)
+    cell, x = nn.GRUCell(2, 19), torch.randn(38, rows, 2)
+    compare(cell, x, floor=0.1, **random_flags(38, rows) | {"lengths": None, "mask": None})
+    compare(cell, x, floor=0.1, lengths=[38, 37, 36][:rows])
+    assert tasks in workers or (count == 3 and 2 in workers)
 
 
 @pytest.mark.parametrize("name", ["additive-attention", "embedding"])
 def test_family(name, small_blocks, workers):
     family = FAMILIES[name](23, 1, 19)
     compare(family.cell, family.x, context=family.context)
-    assert 3 in workers
+    assert 2 in workers
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -22,6 +22,7 @@ class Costs(NamedTuple):
     token: int  # of tape
     step: int  # of tape, however many rows take it
     checkpoint: int
+    held: int = 0  # however short a segment is
 
 
 class Segment(NamedTuple):
@@ -91,6 +92,8 @@ class Timeline:
             self.whole_bytes = int(self._ends[-1])
             self.steps = -(-self.whole_bytes // self.step_bytes)
             self.held_bytes = self.step_bytes + _INDEX_COPIES * layout.events.nbytes + self._ends.nbytes
+        self.held_bytes += costs.held
+        self.whole_bytes += costs.held
 
     def segment(self, start: int, end: int) -> Segment:
         layout = self.layout

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -187,7 +187,7 @@ class Habit:
                 guess.whole.update([id(tensor)] * self._altered[route])
         return guess
 
-    def _add(self, guess: Guess, place: Place, route: Hashable, steps: int) -> None:
+    def _add(self, guess: Guess, place: Place, route: tuple[Any, ...], steps: int) -> None:
         if (value := place.get()) is UNBOUND:
             return
         guess.places[place.id] = place

@@ -24,6 +24,7 @@ from anyrnn._batch.tokens import Tokens
 from anyrnn._codegen.backend import Gradients, Runner, Sums, Tape, Upstream, Weights
 from anyrnn._codegen.cpu import memory, pointwise
 from anyrnn._codegen.cpu.binder import Binder
+from anyrnn._codegen.cpu.pipeline import PipelineRunner
 from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.staged import StagedRunner
 from anyrnn._codegen.triton import ops as triton_ops
@@ -33,7 +34,7 @@ from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Program, in_float32, is_half_precision
 from anyrnn._compiler.sizes import Extents
 from anyrnn._core.devices import CPU
-from anyrnn._core.errors import NotFusable
+from anyrnn._core.errors import NotFusable, logger
 from anyrnn._core.specs import RowSpec
 from anyrnn._run.hoisted import HoistedStages
 from anyrnn._trace.cache import remember
@@ -59,6 +60,7 @@ def bind(program: Program, backend: str) -> "Executor":
             found = Executor(program, backend)
         except NotFusable as refusal:
             found = str(refusal)
+            logger.debug("route: not %s, because %s", backend, found)
         found = program.executors.setdefault(backend, found)
     if isinstance(found, str):
         raise NotFusable(found)
@@ -84,16 +86,19 @@ class Executor:
         self.shared_noise = [draw.node for draw in self.noise if draw.node.kind is Kind.SHARED]
         if program.has_extents and backend == "triton":
             raise NotFusable("the length of its context changes, and GPU kernels are compiled for one length")
-        runs, make_core = _BACKENDS[backend]
-        sweeps = [program.forward, program.backward()]
-        self.hoisted = None
-        if program.step.context or not all(runs(node) for sweep in sweeps for node in sweep.before + sweep.after):
-            self.hoisted = HoistedStages(program, runs)
-        self.core = make_core(*map(self.core_of, sweeps), program.interface)
+        self.hoisted: HoistedStages | None = None
+        self.core: Runner = PipelineRunner(program) if backend == "sliced" else self._make_core(*_BACKENDS[backend])
         self.is_core_alone = not self.noise and not self.hoisted
         self.free_tokens = self.core.free_tokens if self.is_core_alone else 0
         self.faults: dict[Any, str | None] = {}  # of GPU kernels, as `verify` has found them
         self._sized: dict[Extents, Executor] = {}
+
+    def _make_core(self, runs: Callable[[Node], bool], make: Callable[..., Runner]) -> Runner:
+        program = self.program
+        sweeps = [program.forward, program.backward()]
+        if program.step.context or not all(runs(node) for sweep in sweeps for node in sweep.before + sweep.after):
+            self.hoisted = HoistedStages(program, runs)
+        return make(*map(self.core_of, sweeps), program.interface)
 
     def at(self, extents: Extents) -> "Executor":
         """For a program with run-time sizes. It shares all that has been compiled. May raise `NotFusable`."""
@@ -119,6 +124,10 @@ class Executor:
         parts = self.hoisted and self.hoisted.parts(self.program.forward)
         by_torch = self.shared_noise or (parts and (parts.ahead.gives or parts.behind.gives))
         return isinstance(self.core, CpuRunner) and not by_torch
+
+    def row_bytes(self) -> int:
+        """What a row needs beside its tape and its state."""
+        return self.core.row_bytes if isinstance(self.core, PipelineRunner) else 0
 
     def core_of(self, sweep: Sweep) -> Sweep:
         return self.hoisted.parts(sweep).core if self.hoisted else sweep

@@ -18,6 +18,7 @@ from anyrnn._batch.operands import KEYED_ROWS, Operands
 from anyrnn._cell.function import name_of
 from anyrnn._cell.stock import is_stock
 from anyrnn._codegen.cpu.launch import work_per_token
+from anyrnn._codegen.cpu.pipeline import PipelineRunner
 from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.triton.plan import MAX_LOOP_WEIGHTS
 from anyrnn._codegen.triton.runner import why_no_triton
@@ -238,6 +239,7 @@ def route_for_loop(call: Call, on_real_parts: bool, as_one_row: bool, record: Re
         raise NotFusable("its rows are not independent")
     work, threads = route.capture.extents(work_per_token(executor.program.forward)) * rows, torch.get_num_threads()
     share_lost = 1 / 4 if route.reason else 1 / min(rows, threads) - 1 / threads
+    share_lost *= not isinstance(executor.core, PipelineRunner)
     if executor.program.device == CPU and work * share_lost > ops * WORK_PER_OP:
         raise NotFusable(route.reason or "its steps are large, and have fewer independent rows than there are threads")
     return route
@@ -264,7 +266,8 @@ def _is_one_step(call: Call) -> bool:
 def _compiled(call: Call, backend: str) -> Route:
     call, record, capture = look_up(call, backend)
     program, weights = capture.program, capture.weights(record)
-    executor, reason, is_fault = choose_executor(program, backend, call.layout, weights, capture.extents)
+    whole_rows = call.layout.halts or (call.may_be_served and _is_few_tokens(program, call.layout))
+    executor, reason, is_fault = choose_executor(program, backend, call.layout, weights, capture.extents, whole_rows)
     if backend == "auto" and call.memory is None and _recomputes_too_much(executor, call.layout, capture.extents):
         raise NotFusable(LOOP_IS_FASTER)
     if call.layout.halts and not executor.can_halt():
@@ -310,12 +313,20 @@ def is_for_gpu(backend: str, device: torch.device) -> bool:
 
 
 def choose_executor(
-    program: Program, backend: str, layout: Layout, weights: Sequence[Tensor], extents: Extents = FIXED
+    program: Program,
+    backend: str,
+    layout: Layout,
+    weights: Sequence[Tensor],
+    extents: Extents = FIXED,
+    whole_rows: bool = False,
 ) -> tuple[Executor, str | None, bool]:
     """With the reason why it is not kernels, and whether that is a fault of theirs."""
     if backend == "staged":
         return bind(program, "staged").at(extents), None, False
     on_gpu = is_for_gpu(backend, program.device)
+    if not on_gpu and not whole_rows:
+        with contextlib.suppress(NotFusable):
+            return bind(program, "sliced"), None, False
     try:
         kernels = bind(program, "triton" if on_gpu else "fused").at(extents)
     except NotFusable as refusal:
@@ -355,6 +366,13 @@ def _require_gain_from_stepwise(executor: Executor) -> None:
             "needs a launch of its own; draw it once for the sequence, as a parametrization does inside "
             "parametrize.cached()"
         )
+
+
+def _is_few_tokens(program: Program, layout: Layout) -> bool:
+    """So few that a later call like this one may run straight on a state table, which takes whole rows."""
+    if program.has_extents or not isinstance(layout, Grid):
+        return False
+    return layout.steps == 1 or layout.steps * layout.rows * work_per_token(program.forward) <= MAX_SERVED_WORK
 
 
 def most_served_tokens(executor: Executor | None) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from anyrnn._batch.layout import Grid
 from anyrnn._batch.operands import Operands
 from anyrnn._codegen.backend import Tape, Upstream, Weights, with_flags
+from anyrnn._codegen.cpu.pipeline import PipelineRunner
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Program
 from anyrnn._core.compare import is_close
@@ -46,6 +47,8 @@ def find_fault(kernels: Executor, weights: Weights, backward: Sweep | None = Non
 
 def has_faulty_backward(kernels: Executor, weights: Weights, sweep: Sweep) -> bool:
     """A loss that uses only some results may need kernels that forward could not know of."""
+    if isinstance(kernels.core, PipelineRunner):
+        return not kernels.core.can_run(sweep)
     if kernels.core.name != "triton":
         return False
     is_new = (sweep, matmul_precision()) not in kernels.faults

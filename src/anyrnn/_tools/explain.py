@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyrnn._cell.function import name_of
+from anyrnn._codegen.cpu.pipeline import PipelineRunner
 from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.triton.runner import TritonRunner
 from anyrnn._compiler.hoist import Hoisted
-from anyrnn._compiler.ir import Kind, Node
+from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.partition import Sweep
+from anyrnn._compiler.slices import Sliced
 from anyrnn._run.adapters import first_and_rest
 from anyrnn._run.arguments import read_call
 from anyrnn._run.bound_cell import Cell
@@ -87,6 +89,8 @@ def explain(cell: Cell, x: Any, state: Any = None, **options: Any) -> Explanatio
         kernels = [core.kernel(sweep) for sweep in cores]
         code, cores = "\n".join(str(kernel.module) for kernel in kernels), [kernel.schedule.sweep for kernel in kernels]
         kept = kernels[0].tape_bytes_per_token + sum(node.nbytes for node in program.tape if node not in cores[0].tape)
+    if isinstance(core, PipelineRunner):
+        code, kept = "\n".join(map(core.code, sweeps)), core.kept_bytes * program.interface.differentiable
     if isinstance(core, TritonRunner):
         plans = list(map(core.plan, cores))
         code = "\n\n".join(kernel.text for plan in plans for kernel in plan.kernels)
@@ -99,6 +103,8 @@ def explain(cell: Cell, x: Any, state: Any = None, **options: Any) -> Explanatio
     names = {"weights": weights, "inputs": form.input_names(), "state": form.state_names()}
     names["noise"] = ["noise"] * len(program.step.noise)
     parts = [_stages(*sweep, names) for sweep in zip(sweeps, cores, hoisted)]
+    if isinstance(core, PipelineRunner):
+        parts = [_in_slices(core, sweep, part) for sweep, part in zip(sweeps, parts)]
     stages = {title: lines for part in parts for title, lines in part.items() if lines}
     return Explanation(name, core.name, reason, stages, kept, code)
 
@@ -133,6 +139,22 @@ def _stages(sweep: Sweep, core: Sweep, hoisted: Hoisted | None, names: dict[str,
         for position, node in nodes.items()
     ]
     return stages
+
+
+def _in_slices(core: PipelineRunner, sweep: Sweep, whole: dict[str, list[str]]) -> dict[str, list[str]]:
+    """The nodes of a sliced stage are its own, and have the shapes of one slice."""
+    direction, (given, *_, results) = "backward" if sweep.backward else "forward", whole.items()
+    stages = dict([given])
+    for number, part in enumerate(core.stages(sweep).parts, 1):
+        if isinstance(work := part.work, Sliced):
+            how = f"in slices, along axes of {list(work.sizes)}" if work.sizes else "with rows in the lanes of a vector"
+            nodes = ancestors(work.results())
+        elif isinstance(work, Sweep):
+            how, nodes = "in a loop over whole rows", work.before + work.loop + work.after
+        else:
+            how, nodes = "by torch, many steps at once", work.nodes
+        stages[f"{direction}, stage {number}, {how}"] = list(map(repr, nodes))
+    return stages | dict([results])
 
 
 def _result_name(sweep: Sweep, role: str, position: int, names: dict[str, list[str]]) -> str:

@@ -104,7 +104,7 @@ forget_scopes = _scope.cache_clear
 def is_followed(module_name: str | None) -> bool:
     name = module_name or ""
     if name.startswith("anyrnn."):
-        return name in ("anyrnn.cells._ready", "anyrnn.cells._wrappers")
+        return name.startswith("anyrnn.cells.")
     return name.partition(".")[0] not in _UNFOLLOWED
 
 

@@ -9,6 +9,7 @@ import array
 import collections
 import contextlib
 import functools
+import gc
 import io
 import itertools
 import operator
@@ -329,10 +330,14 @@ class ObjectSnapshot:
 
         self._searching = True
         self._walk()
+        collects = gc.isenabled()
+        gc.disable()  # or a collection's callbacks and finalizers would pass for the step's own code
         try:
             with on_each_call(notice, notice_reseeding, notice_output, vet):
                 yield
         finally:
+            if collects:
+                gc.enable()
             self._searching = False
 
     def no_longer_reached(self, holders: list[Holder]) -> list[Holder]:

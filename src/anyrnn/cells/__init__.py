@@ -1,5 +1,6 @@
 """Ready cells in ordinary PyTorch, compiled like anybody's."""
 
+from anyrnn.cells._linear import GatedDeltaCell, LRUCell, Mamba2Cell, MambaCell, MLSTMCell
 from anyrnn.cells._ready import (
     IndRNNCell,
     LayerNormGRUCell,
@@ -13,10 +14,15 @@ from anyrnn.cells._wrappers import DropConnect, Zoneout
 
 __all__ = [
     "DropConnect",
+    "GatedDeltaCell",
     "IndRNNCell",
+    "LRUCell",
     "LayerNormGRUCell",
     "LayerNormLSTMCell",
     "LiGRUCell",
+    "MLSTMCell",
+    "Mamba2Cell",
+    "MambaCell",
     "MinGRUCell",
     "PeepholeLSTMCell",
     "SLSTMCell",

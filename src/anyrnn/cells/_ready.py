@@ -1,71 +1,19 @@
-"""Cells from the literature. Each returns its next state, whose first tensor is the output."""
+"""Gated cells from the literature. Each returns its next state, whose first tensor is the output."""
 
 import math
-from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, logsigmoid
 from torch.types import Device
 
+from anyrnn.cells._base import Cell, new_weight
+
 _Pair = tuple[Tensor, Tensor]
 _Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def _read_size(name: str, size: Any) -> int:
-    if not isinstance(size, Integral) or isinstance(size, bool):
-        raise TypeError(f"{name} must be an integer, but is {size!r}")
-    if int(size) < 1:
-        raise ValueError(f"{name} must be at least 1, but is {size}")
-    return int(size)
-
-
-def _weight(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-
-class _Cell(nn.Module):
-    _state_names: tuple[str, ...] = ("h",)
-
-    def __init__(
-        self, input_size: int, hidden_size: int, gates: int, device: Device, dtype: torch.dtype | None
-    ) -> None:
-        super().__init__()
-        self.input_size, self.hidden_size = _read_size("input_size", input_size), _read_size("hidden_size", hidden_size)
-        self.weight_ih = _weight(gates * self.hidden_size, self.input_size, device=device, dtype=dtype)
-
-    def reset_parameters(self) -> None:
-        bound = 1 / math.sqrt(self.hidden_size)
-        for weight in self.parameters(recurse=False):
-            nn.init.uniform_(weight, -bound, bound)
-        for norm in self.children():
-            if isinstance(norm, nn.LayerNorm):
-                norm.reset_parameters()
-
-    def initial_state(self, n: int) -> Any:
-        weight = next(self.parameters())
-        zeros = tuple(weight.new_zeros(n, self.hidden_size) for _ in self._state_names)
-        return zeros if len(zeros) > 1 else zeros[0]
-
-    def extra_repr(self) -> str:
-        return f"{self.input_size}, {self.hidden_size}"
-
-    def _read(self, x: Tensor, state: Any) -> Any:
-        """The state to step from. Shapes are checked because a wrong one would often broadcast."""
-        if x.dim() != 2 or x.shape[1] != self.input_size:
-            raise ValueError(f"x must be [rows, {self.input_size}] at each step, but is {list(x.shape)}")
-        if state is None:
-            return self.initial_state(x.shape[0])
-        names, shape = self._state_names, (x.shape[0], self.hidden_size)
-        leaves = state if len(names) > 1 and isinstance(state, (tuple, list)) else [state]
-        found = [tuple(leaf.shape) if isinstance(leaf, Tensor) else type(leaf).__name__ for leaf in leaves]
-        if found != [shape] * len(names):
-            raise ValueError(f"state must be {', '.join(names)} of shape {shape}, but holds {found}")
-        return state
-
-
-class LayerNormLSTMCell(_Cell):
+class LayerNormLSTMCell(Cell):
     """An LSTM that normalises both products and `c`. The state is `(h, c)`.
 
     Ba, Kiros and Hinton 2016, "Layer Normalization".
@@ -77,7 +25,7 @@ class LayerNormLSTMCell(_Cell):
         self, input_size: int, hidden_size: int, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(input_size, hidden_size, 4, device, dtype)
-        self.weight_hh = _weight(4 * hidden_size, hidden_size, device=device, dtype=dtype)
+        self.weight_hh = new_weight(4 * hidden_size, hidden_size, device=device, dtype=dtype)
         self.norm_ih = nn.LayerNorm(4 * hidden_size, device=device, dtype=dtype)
         self.norm_hh = nn.LayerNorm(4 * hidden_size, device=device, dtype=dtype)
         self.norm_c = nn.LayerNorm(hidden_size, device=device, dtype=dtype)
@@ -95,7 +43,7 @@ class LayerNormLSTMCell(_Cell):
         return o.sigmoid() * self.norm_c(c).tanh(), c
 
 
-class LayerNormGRUCell(_Cell):
+class LayerNormGRUCell(Cell):
     """A GRU that normalises the products of its gates and of its candidate apart. The state is `h`.
 
     Ba, Kiros and Hinton 2016, "Layer Normalization". As there, `z` weighs the candidate; torch's weighs `h`.
@@ -105,7 +53,7 @@ class LayerNormGRUCell(_Cell):
         self, input_size: int, hidden_size: int, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(input_size, hidden_size, 3, device, dtype)
-        self.weight_hh = _weight(3 * hidden_size, hidden_size, device=device, dtype=dtype)
+        self.weight_hh = new_weight(3 * hidden_size, hidden_size, device=device, dtype=dtype)
         self.norm_ih = nn.LayerNorm(2 * hidden_size, device=device, dtype=dtype)
         self.norm_hh = nn.LayerNorm(2 * hidden_size, device=device, dtype=dtype)
         self.norm_in = nn.LayerNorm(hidden_size, device=device, dtype=dtype)
@@ -120,7 +68,7 @@ class LayerNormGRUCell(_Cell):
         return (1 - z) * h + z * torch.tanh(self.norm_in(new_x) + r * self.norm_hn(new_h))
 
 
-class PeepholeLSTMCell(_Cell):
+class PeepholeLSTMCell(Cell):
     """An LSTM whose gates each see their own unit of `c`, the output gate after the update. The state is `(h, c)`.
 
     Gers, Schraudolph and Schmidhuber 2002, "Learning Precise Timing with LSTM Recurrent Networks", in the form of
@@ -133,9 +81,9 @@ class PeepholeLSTMCell(_Cell):
         self, input_size: int, hidden_size: int, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(input_size, hidden_size, 4, device, dtype)
-        self.weight_hh = _weight(4 * hidden_size, hidden_size, device=device, dtype=dtype)
-        self.weight_ch = _weight(3, hidden_size, device=device, dtype=dtype)
-        self.bias = _weight(4 * hidden_size, device=device, dtype=dtype)
+        self.weight_hh = new_weight(4 * hidden_size, hidden_size, device=device, dtype=dtype)
+        self.weight_ch = new_weight(3, hidden_size, device=device, dtype=dtype)
+        self.bias = new_weight(4 * hidden_size, device=device, dtype=dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -150,7 +98,7 @@ class PeepholeLSTMCell(_Cell):
         return torch.sigmoid(o + peep_o * c) * c.tanh(), c
 
 
-class IndRNNCell(_Cell):
+class IndRNNCell(Cell):
     """ReLU units that each feed back only into themselves. The state is `h`.
 
     Li et al. 2018, "Independently Recurrent Neural Network (IndRNN): Building A Longer and Deeper RNN".
@@ -161,8 +109,8 @@ class IndRNNCell(_Cell):
         self, input_size: int, hidden_size: int, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(input_size, hidden_size, 1, device, dtype)
-        self.weight_hh = _weight(hidden_size, device=device, dtype=dtype)
-        self.bias = _weight(hidden_size, device=device, dtype=dtype)
+        self.weight_hh = new_weight(hidden_size, device=device, dtype=dtype)
+        self.bias = new_weight(hidden_size, device=device, dtype=dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -175,7 +123,7 @@ class IndRNNCell(_Cell):
         return torch.relu(linear(x, self.weight_ih, self.bias) + self.weight_hh * h)
 
 
-class LiGRUCell(_Cell):
+class LiGRUCell(Cell):
     """A GRU with no reset gate, a ReLU candidate and normalised input products. The state is `h`.
 
     Ravanelli et al. 2018, "Light Gated Recurrent Units for Speech Recognition". The paper's BatchNorm would mix
@@ -186,7 +134,7 @@ class LiGRUCell(_Cell):
         self, input_size: int, hidden_size: int, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(input_size, hidden_size, 2, device, dtype)
-        self.weight_hh = _weight(2 * hidden_size, hidden_size, device=device, dtype=dtype)
+        self.weight_hh = new_weight(2 * hidden_size, hidden_size, device=device, dtype=dtype)
         self.norm_iz = nn.LayerNorm(hidden_size, device=device, dtype=dtype)
         self.norm_in = nn.LayerNorm(hidden_size, device=device, dtype=dtype)
         self.reset_parameters()
@@ -199,7 +147,7 @@ class LiGRUCell(_Cell):
         return z * h + (1 - z) * torch.relu(self.norm_in(new_x) + new_h)
 
 
-class MinGRUCell(_Cell):
+class MinGRUCell(Cell):
     """A GRU whose gate and candidate see only the input. The state is `h`.
 
     Feng et al. 2024, "Were RNNs All We Needed?", in the plain form, whose candidate may be negative.
@@ -209,7 +157,7 @@ class MinGRUCell(_Cell):
         self, input_size: int, hidden_size: int, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(input_size, hidden_size, 2, device, dtype)
-        self.bias = _weight(2 * hidden_size, device=device, dtype=dtype)
+        self.bias = new_weight(2 * hidden_size, device=device, dtype=dtype)
         self.reset_parameters()
 
     def forward(self, x: Tensor, state: Tensor | None = None) -> Tensor:
@@ -219,7 +167,7 @@ class MinGRUCell(_Cell):
         return z * new + (1 - z) * h
 
 
-class SLSTMCell(_Cell):
+class SLSTMCell(Cell):
     """An LSTM with an exponential input gate, whose `num_heads` heads each recur alone. The state is `(h, c, n, m)`.
 
     The sLSTM of Beck et al. 2024, "xLSTM: Extended Long Short-Term Memory", with the sigmoid of its two forget
@@ -238,12 +186,10 @@ class SLSTMCell(_Cell):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, 4, device, dtype)
-        self.num_heads = _read_size("num_heads", num_heads)
-        size, rest = divmod(self.hidden_size, self.num_heads)
-        if rest:
-            raise ValueError(f"hidden_size must be a multiple of num_heads, but they are {hidden_size} and {num_heads}")
-        self.weight_hh = _weight(num_heads, 4, size, size, device=device, dtype=dtype)
-        self.bias = _weight(4 * hidden_size, device=device, dtype=dtype)
+        self.num_heads = self._read_heads(num_heads)
+        size = self.hidden_size // self.num_heads
+        self.weight_hh = new_weight(num_heads, 4, size, size, device=device, dtype=dtype)
+        self.bias = new_weight(4 * hidden_size, device=device, dtype=dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

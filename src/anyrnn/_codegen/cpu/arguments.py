@@ -3,12 +3,13 @@
 import array
 from collections.abc import Hashable, Mapping
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anyrnn._batch.layout import Integers
+from anyrnn._batch.layout import Integers, Layout, Ragged
 from anyrnn._codegen.cpu.memory import CPU
 from anyrnn._compiler.ir import Node
 from anyrnn._core.errors import describe, dtype_name
@@ -21,13 +22,13 @@ class Arguments:
 
     def __init__(self, places: dict[Hashable, int], constants: "array.array[int]") -> None:
         self._places, self.job = places, constants[:]
-        self._alive: list[Tensor | Integers] = []
+        self._alive: list[Any] = []
 
     @property
     def address(self) -> int:
         return self.job.buffer_info()[0]
 
-    def release(self) -> list[Tensor | Integers]:
+    def release(self) -> list[Any]:
         """Hands over what it has kept alive so far."""
         alive, self._alive = self._alive, []
         return alive
@@ -42,6 +43,18 @@ class Arguments:
         numbers = np.ascontiguousarray(numbers, dtype=np.int64)
         self._alive.append(numbers)
         self.job[self._places[key]] = numbers.ctypes.data
+
+    def layout(self, layout: Layout) -> bool:
+        """What `walk.advance` reads, but the lengths. Gives whether there are marks."""
+        self.update({"reverse": layout.reverse})
+        if (marks := layout.marks()) is not None:
+            self._alive.append(marks)
+            columns = layout.shape[1]
+            self.update({"marks": marks.ctypes.data, "marks_per_step": columns, "marks_per_row": columns > 1})
+        if isinstance(layout, Ragged):
+            self.integers("events", layout.events)
+            self.integers("offsets", layout.offsets)
+        return marks is not None
 
     def whole(self, key: Hashable, tensor: Tensor, size: int, dtype: torch.dtype) -> int:
         """A tensor of `size` elements, to be read in its flat order."""

@@ -41,12 +41,22 @@ class Job:
         place = self._layout.place(key, 3)
         return self.pointer(key) + (row * self._address[place + 1] + time * self._address[place + 2])
 
+    def has(self, key: Hashable) -> Value:
+        """Such a tensor."""
+        return self._address[self._layout.place(key, 3)].ne(0)
+
+    def row_stride(self, key: Hashable) -> Value:
+        return self._address[self._layout.place(key, 3) + 1]
+
+    def time_stride(self, key: Hashable) -> Value:
+        return self._address[self._layout.place(key, 3) + 2]
+
 
 def scratch_layout(
     schedule: Schedule, tile_rows: int, block_tokens: int, unit: int = CACHE_LINE, extents: Extents = FIXED
 ) -> dict[Hashable, int]:
     """Where each part of a worker's scratch memory begins, with the capacities and the size of it all."""
-    unit = 2 if schedule.row_weight > 1 else unit
+    unit = 2 if schedule.row_weight > 1 or schedule.most_rows(extents) < unit else unit
     rows, tokens = round_up(tile_rows, unit), round_up(block_tokens, unit)
     outers = [(node.params[0], total.pitch) for node, total in schedule.accumulators.items() if node.op == "outer"]
     sizes = {

@@ -43,7 +43,12 @@ def emit_tasks(schedule: Schedule, tasks: dict[str, Callable[[Frame], None]]) ->
         job.raw.add_attribute("noalias")
         arguments = Job(layout, job)
         code.extents = [arguments.number(("extent", at)) for at in range(schedule.extents)]
-        with code.loop(end, first) as worker:
+        # A thread of a relay may have several workers.
+        bounds = [code.variable(first), code.variable(end)]
+        with code.when(arguments.number("relays").ne(0)):
+            for bound in bounds:
+                bound.value = arguments.pointer("first_workers")[bound.value]
+        with code.loop(bounds[1].value, bounds[0].value) as worker:
             emit(Frame(code, arguments, schedule, worker))
         code.finish()
     return module, layout

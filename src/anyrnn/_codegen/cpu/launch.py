@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,8 +65,10 @@ class LaidOut(NamedTuple):
 
 
 class Kernel:
-    def __init__(self, sweep: Sweep, target: Target, recorded: bool, frozen: bool, tile_rows: int = 0) -> None:
-        """Backward must have the `tile_rows` of forward."""
+    def __init__(
+        self, sweep: Sweep, target: Target, recorded: bool, frozen: bool, forward: Schedule | None = None
+    ) -> None:
+        """Backward must have the tiles of `forward`."""
         self.schedule = Schedule(sweep.hoisting_only_products(), target.lanes)
         self.module, job = emit_kernel(self.schedule, recorded)
         self._code = jit.load(self.module, target)
@@ -84,7 +87,7 @@ class Kernel:
         self._frozen = frozen and not count_extents(shared)
         self._prepared: dict[Schedule, LaidOut] = {}
 
-        self.tile_rows = tile_rows or -(-MAX_TILE_ROWS // self.schedule.row_weight)
+        self._forward = forward or self.schedule
         self.places, self._job_size, self._recorded = job.places, job.size, recorded
         hoisted = self.schedule.sweep.before + self.schedule.sweep.after
         self._work = work_per_token(sweep), _work(hoisted), _work(self.schedule.sweep.loop)
@@ -112,10 +115,12 @@ class Kernel:
         self._tape_pitch, self._tape_slack = extents(schedule.pitches[Region.TAPE]), schedule.slack[Region.TAPE]
         self.tape_bytes_per_token = self._tape_pitch + 8 if self._recorded else 0
         tokens = BLOCK_BYTES // (extents(schedule.pitches[Region.BLOCK]) + self._tape_pitch + 1)
-        least = max(-(-MIN_BLOCK_TOKENS // schedule.row_weight), self.tile_rows)
+        self.tile_rows = min(-(-MAX_TILE_ROWS // self._forward.row_weight), self._forward.most_rows(extents))
+        least = max(min(-(-MIN_BLOCK_TOKENS // schedule.row_weight), schedule.most_rows(extents)), self.tile_rows)
         tokens = self._block_tokens = min(max(tokens, least), MAX_BLOCK_TOKENS)
         relays = min(hoisted_work, loop_work) >= RELAY_WORK and schedule.accumulator_bytes <= MAX_RELAY_SUM_BYTES
         self._relay_tokens = RELAY_BLOCKS * tokens if relays else math.inf
+        self._hoisted_share = hoisted_work / max(hoisted_work + loop_work, 1)
         layout = scratch_layout(schedule, self.tile_rows, tokens, extents=extents)
         self._scratch_bytes = layout["scratch_bytes"]
         # A carry that is not given is read from here, at a stride of 0.
@@ -175,6 +180,13 @@ class Kernel:
         laid_out: LaidOut = kept[self.schedule]
         return laid_out
 
+    def _helpers(self, plan: WorkSplit) -> int:
+        """The spare threads that take the work outside the loops. There are none if they would hold those up."""
+        if plan.phases > 1 or plan.tokens < self._relay_tokens * plan.workers:
+            return 0
+        spare = min(threads.available() - plan.workers, 2 * plan.workers)
+        return spare if spare > 0 and spare >= min(1.25 * self._hoisted_share, 1) * plan.workers else 0
+
     def launch(
         self, arguments: Arguments, plan: WorkSplit, weights: Weights, tape: Tensor | None, may_relay: bool = True
     ) -> dict[int, Tensor]:
@@ -186,10 +198,13 @@ class Kernel:
             job[place] = plain_address(values[node], node.dtype, nbytes) or arguments.whole(
                 node, values[node], self._extents(node.size), node.dtype
             )
-        relay = may_relay and workers == 1 and plan.tokens >= self._relay_tokens and threads.available() > 1
-        run = threads.AdaptiveLaunch(self._run, len(RELAY)) if relay else self._run
-        if relay:
-            arguments.update({"relay": True, "workers": (workers := len(RELAY))})
+        tasks, helpers = workers, self._helpers(plan) if may_relay else 0
+        run = threads.AdaptiveLaunch(self._run, len(RELAY)) if helpers else self._run
+        if helpers:
+            outside = np.arange(helpers) * 2 * workers // helpers
+            arguments.integers("first_workers", np.concatenate([outside, np.arange(2 * workers, 3 * workers + 1)]))
+            arguments.update({"relays": workers, "workers": 3 * workers})
+            tasks, workers = workers + helpers, 3 * workers
         scratch_bytes = self._scratch_bytes
         if self._sums and max(plan.tokens // plan.workers, plan.longest) > schedule.spill_tokens:
             scratch_bytes += schedule.accumulator_bytes
@@ -202,23 +217,23 @@ class Kernel:
 
         report = array.array("q", [0, 0])  # whether work is left, and which check has failed
         panel_bytes = 0 if laid_out else schedule.panel_bytes
-        alone = relay or panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
+        alone = (helpers > 0 and plan.workers == 1) or panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
         panels_at, packed_at, scratch_at, report_at, phase_at, launch_at = self._launch_places
         job[report_at] = report.buffer_info()[0]
         with memory.Scratch(panel_bytes + workers * scratch_bytes) as start:
             job[panels_at], job[packed_at] = (laid_out.panels.data_ptr(), 1) if laid_out else (start, 0)
             job[scratch_at] = start + panel_bytes
-            self._prepare(workers, address, alone)
+            self._prepare(tasks, address, alone)
             for phase in range(plan.phases)[:: -1 if schedule.sweep.backward else 1]:
                 job[phase_at], report[0] = phase, 1
                 while report[0]:
                     report[0] = 0
-                    run(workers, address)
+                    run(tasks, address)
                     job[launch_at] += 1
                     if report[1]:
                         raise failure(schedule.checks[report[1] - 1])
             if self._sums:
-                self._gather(workers, address, alone)
+                self._gather(tasks, address, alone)
 
         if not schedule.sweep.backward:
             return {}

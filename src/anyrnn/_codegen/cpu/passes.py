@@ -193,7 +193,7 @@ class _Loops:
                 self._along_rows(token, shape)
 
     def _start_reductions(self) -> dict[Node, Variable]:
-        return {node: self._code.variable(self._constant(_neutral(node), node.dtype)) for node in self.reduced}
+        return {node: self._code.variable(self._constant(neutral(node), node.dtype)) for node in self.reduced}
 
     def _along_rows(self, token: _Token, shape: Shape) -> None:
         with self._code.loops(shape[:-1]) as outer:
@@ -229,7 +229,7 @@ class _Loops:
         for node in self.item.nodes:
             args = [value_of(arg) for arg in node.args]
             if node.op in REDUCTIONS:
-                total = _reduce(node, partial[node].value, args)
+                total = reduce(node, partial[node].value, args)
                 partial[node].value = span.where_new(total, partial[node].value) if along_row else total
             elif node.op == "const":
                 values[node] = self._constant(node.params, node.dtype)
@@ -248,14 +248,14 @@ class _Loops:
             access.store(token, index, span, value)
 
 
-def _reduce(node: Node, total: Value, args: list[Value]) -> Value:
+def reduce(node: Node, total: Value, args: list[Value]) -> Value:
     if node.op == "dot" and total.is_float:
         return args[0].fma(args[1], total)
     term = pointwise.apply("mul", node.dtype, *args) if node.op == "dot" else args[0]
     return pointwise.apply(REDUCTIONS[node.op], node.dtype, total, term)
 
 
-def _neutral(reduction: Node) -> float:
+def neutral(reduction: Node) -> float:
     if reduction.op in ("sum", "dot"):
         return 0
     if reduction.dtype is torch.bool:

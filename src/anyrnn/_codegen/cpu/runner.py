@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyrnn._batch.layout import Grid, Layout, Ragged
+from anyrnn._batch.layout import Grid, Layout
 from anyrnn._batch.operands import Operands
 from anyrnn._codegen.backend import SPILL_STEPS, Gradients, Tape, Upstream, Weights
 from anyrnn._codegen.cpu import memory
@@ -22,14 +22,11 @@ from anyrnn._codegen.cpu.target import host
 from anyrnn._compiler.partition import Sweep
 from anyrnn._compiler.program import Interface
 from anyrnn._compiler.sizes import FIXED, Extents, count_extents
-from anyrnn._core.errors import NotFusable
 from anyrnn._core.modes import outside_transforms
 from anyrnn._core.specs import RowSpec
 
 # Less forward work than this, in multiply-adds, is done before another thread has woken.
 WORK_PER_WORKER = 400_000
-# Of all the values that a step holds in memory for one row.
-MAX_ROW_BYTES, MAX_ROW_WEIGHT = 1 << 20, 16
 # In backward each worker sums gradients as large as the weights. Beyond two workers, they share this much.
 MAX_SUM_BYTES = 256 << 20
 MAX_BINDERS = 32
@@ -41,7 +38,10 @@ class CpuRunner:
 
     def __init__(self, forward: Sweep, backward: Sweep, interface: Interface) -> None:
         self.sweep, self._interface, self._target = forward, interface, host()
-        self._spare_bytes = [_spare_bytes(sweep, self._target.lanes) for sweep in (forward, backward)]
+        for sweep in (forward, backward):
+            SUPPORT.require(sweep)
+        if count_extents(interface):
+            Schedule(backward.hoisting_only_products(), self._target.lanes)  # raises if it cannot have run-time sizes
         self._compiled: dict[Sweep, Kernel] = {}
         self._binders: dict[tuple[Any, ...], Binder] = {}
         self._stepper: Stepper | None = None
@@ -58,15 +58,13 @@ class CpuRunner:
         return sized
 
     def _set_sizes(self, extents: Extents) -> None:
-        if min(map(extents, self._spare_bytes)) < 0:
-            raise NotFusable(f"a step holds more than {MAX_ROW_BYTES >> 20} MB for each row")
         self._extents, self._kernels = extents, {} if extents.values else self._compiled
         self._tokens_per_worker = -(-WORK_PER_WORKER // extents(self._work))
 
     def _compile(self, sweep: Sweep) -> Kernel:
         if sweep not in self._compiled:
-            tile_rows = self._compile(self.sweep).tile_rows if sweep.backward else 0
-            kernel = Kernel(sweep, self._target, self._interface.differentiable, self._interface.frozen, tile_rows)
+            forward = self._compile(self.sweep).schedule if sweep.backward else None
+            kernel = Kernel(sweep, self._target, self._interface.differentiable, self._interface.frozen, forward)
             self._compiled.setdefault(sweep, kernel)
         return self._compiled[sweep]
 
@@ -113,13 +111,8 @@ class CpuRunner:
         final = self._add_carry(arguments, sweep, layout, operands.state)
         for position, leaf in enumerate(operands.initial):
             arguments.given(("initial", position), leaf, (layout.rows,), self._extents.node(sweep.carry[position][0]))
-        arguments.update({"reverse": layout.reverse, "no_outputs": not outputs, "halts": halts})
-        if (marks := layout.marks()) is not None:
-            columns = layout.shape[1]
-            arguments.update({"marks": marks.ctypes.data, "marks_per_step": columns, "marks_per_row": columns > 1})
-        if isinstance(layout, Ragged):
-            arguments.integers("events", layout.events)
-            arguments.integers("offsets", layout.offsets)
+        arguments.update({"no_outputs": not outputs, "halts": halts})
+        arguments.layout(layout)
         if tape is not None:
             size = kernel.tape_bytes(plan)
             if tape.room is None or tape.room.nbytes < size:
@@ -206,10 +199,3 @@ def _add_totals(arguments: Arguments, partials: Mapping[Any, Tensor]) -> list[tu
     for key, (_, total) in zip(partials, pairs):
         arguments.whole(("totals", key), total, total.numel(), torch.float32)
     return pairs
-
-
-def _spare_bytes(sweep: Sweep, lanes: int) -> int:
-    """What a row leaves of its limit. Raises `NotFusable` if an op has no kernel."""
-    SUPPORT.require(sweep)
-    schedule = Schedule(sweep.hoisting_only_products(), lanes)
-    return MAX_ROW_BYTES * min(schedule.row_weight, MAX_ROW_WEIGHT) - sum(schedule.pitches.values())

@@ -21,6 +21,8 @@ MAX_FRINGE = 3
 MANY_VECTORS = 16
 # A worker spills its partial sums into its totals after so many tokens, which is some tens of blocks.
 SPILL_TOKENS = 1 << 13
+# A worker takes fewer rows at once where their values would fill more than this.
+MAX_SCRATCH_BYTES = 32 << 20
 
 
 class Region(enum.StrEnum):
@@ -152,6 +154,9 @@ class Schedule:
             self.buffers[node] = self._allocate(node, Region.STEP if brief else Region.BLOCK)
         return self.buffers[node]
 
+    def most_rows(self, extents: Extents) -> int:
+        return max(MAX_SCRATCH_BYTES // (extents(sum(self.pitches.values())) + 1), 1)
+
     def region_bytes(self, region: Region, capacity: int, extents: Extents) -> int:
         """Every buffer is aligned if `capacity` is a multiple of CACHE_LINE, or the rows are heavy."""
         return capacity * extents(self.pitches[region]) + self.slack[region]
@@ -200,7 +205,7 @@ class Schedule:
                 items.append(node)
                 ready[node] = len(items) - 1
             elif node.op == "cat":
-                for part, layout in _places_in(node):
+                for part, layout in places_in(node):
                     item, position = join(part.shape, (part,))
                     item.stores.append(Store(part, self.buffer(node), layout))
                     ready[node] = max(ready.get(node, 0), position)
@@ -291,7 +296,7 @@ def reads(item: Pass) -> list[Node]:
     return [node for node in dict.fromkeys(used) if not _in_registers(node, item)]
 
 
-def _places_in(joined: Node) -> Iterator[tuple[Node, Strides]]:
+def places_in(joined: Node) -> Iterator[tuple[Node, Strides]]:
     total, offset = joined.size // joined.params, 0
     for part in joined.args:
         width = part.size // joined.params

@@ -24,6 +24,7 @@ from anyrnn._codegen.cpu.stages import emit_product, emit_stage
 from anyrnn._codegen.cpu.target import Target
 from anyrnn._compiler.ir import Node
 from anyrnn._compiler.program import Interface
+from anyrnn._compiler.sizes import FIXED
 from anyrnn._core.specs import RowSpec
 
 TILE_ROWS, FEW_ROWS = 36, 3
@@ -42,7 +43,8 @@ class Stepper:
         self._code = jit.load(module, target)
         self.task = threads.Task(self._code.addresses["step"])
         self.kernel, self.places, self.size, self._rows_per_worker = kernel, job.places, job.size, rows_per_worker
-        self.scratch = scratch_layout(kernel.schedule, TILE_ROWS, TILE_ROWS)
+        self.tile_rows = min(TILE_ROWS, kernel.schedule.most_rows(FIXED))
+        self.scratch = scratch_layout(kernel.schedule, self.tile_rows, self.tile_rows)
 
     def workers(self, rows: int) -> int:
         """A step that can fail must know of all its rows before it writes to the table."""
@@ -103,7 +105,11 @@ class StepJob:
             return False
         leading = tuple(shape[:axes])
         steps, rows = (1, shape[0]) if axes == 1 else leading[::-1] if self._batch_first else leading
-        if not steps * rows or (steps > 1 and steps * rows > most_tokens) or (self.can_fail and rows > TILE_ROWS):
+        if (
+            not steps * rows
+            or (steps > 1 and steps * rows > most_tokens)
+            or (self.can_fail and rows > stepper.tile_rows)
+        ):
             return False
         self.shape, self.steps, self.rows = torch.Size(), steps, rows
 
@@ -125,7 +131,8 @@ class StepJob:
         # Where each row's state is read, or -1 for the initial state; and where it is written.
         self.sources, self.targets = slots = np.empty((2, rows), np.int64)
         workers, address = stepper.workers(rows), self._arguments.address
-        tile, scratch = min(TILE_ROWS, -(-rows // workers)), memory.allocate(workers * stepper.scratch["scratch_bytes"])
+        tile = min(stepper.tile_rows, -(-rows // workers))
+        scratch = memory.allocate(workers * stepper.scratch["scratch_bytes"])
         self._arguments.update({"sources": slots.ctypes.data, "targets": slots.ctypes.data + 8 * rows})
         self._arguments.update({"steps": steps, "rows": rows, "workers": workers, "tile": tile})
         self._arguments.update({"scratch": scratch.data_ptr()})

@@ -8,7 +8,7 @@ Forward reads the flags and leaves a *record* for each token: its time, and what
 last step come to. A row has one more record for the flags behind its last step. Backward reads only those.
 In a ragged layout, a token's time is its position in the list of events.
 
-A run that would leave other threads idle, such as one long row, can be a *relay*. Three workers then walk it, a block
+Where the runs would leave threads idle, as a few long rows do, each can be a *relay*. Three workers walk it, a block
 in each launch, and each runs one stage, a block behind the stage before it. Only the loop is left in sequence.
 
 Where rows *halt*, a block is one step. A row that ends then changes places with the last that goes on, in the plan.
@@ -22,10 +22,10 @@ import torch
 
 from anyrnn._batch.layout import DETACH, SKIP, START
 from anyrnn._codegen.cpu.code import I8, I64, Value
-from anyrnn._codegen.cpu.frame import PROGRESS, Frame
+from anyrnn._codegen.cpu.frame import PROGRESS, Frame, Job
 
-_FLAG_BITS = 2
-# Each worker's stage, and the launch that it begins in. Of two threads, torch gives the first two workers to one.
+FLAG_BITS = 2
+# Each worker's stage, and the launch that it begins in. Those of the loops are numbered after all others.
 RELAY = {"before": 0, "after": 2, "loop": 1}
 
 
@@ -37,7 +37,7 @@ class Token(NamedTuple):
 
     @property
     def time(self) -> Value:
-        return self.record >> _FLAG_BITS
+        return self.record >> FLAG_BITS
 
 
 class Walk:
@@ -46,27 +46,32 @@ class Walk:
         self._frame, self._code, self._job = frame, frame.code, frame.job
         self._backward = frame.schedule.sweep.backward
         self._recorded = recorded
-        self._relay = self._job.number("relay").ne(0)
+        relays, worker = self._job.number("relays"), frame.worker
+        self._relay, is_loop = relays.ne(0), worker >= 2 * relays
+        self._own_relay = is_loop.choose(worker - 2 * relays, worker >> 1)
+        self._stage = is_loop.choose(2, worker & 1)
         carried = [node for node, _ in frame.schedule.sweep.carry.values()]
         self.may_halt = not self._backward and carried[-1].dtype is torch.bool and not carried[-1].shape
 
     def runs(self, stage: str) -> Value:
         """Whether this worker does."""
-        return ~self._relay | self._frame.worker.eq(list(RELAY).index(stage))
+        return ~self._relay | self._stage.eq(list(RELAY).index(stage))
 
     def _blocks_in_launch(self) -> Value:
         """Also finds the block's host: those of a relay lie in its workers' memories in turn."""
         frame, number = self._frame, self._job.number("launch")
-        for worker, delay in enumerate(RELAY.values()):
-            number = frame.worker.eq(worker).choose(number - delay, number)
-        frame.block_host.value = self._relay.choose(number - number // len(RELAY) * len(RELAY), frame.worker)
+        for stage, delay in enumerate(RELAY.values()):
+            number = self._stage.eq(stage).choose(number - delay, number)
+        turn = number - number // len(RELAY) * len(RELAY)
+        host = turn.eq(2).choose(2 * self._job.number("relays") + self._own_relay, 2 * self._own_relay + turn)
+        frame.block_host.value = self._relay.choose(host, frame.worker)
         return self._relay.choose((number + 1).at_most(1), self._job.number("blocks_per_launch"))
 
     @contextmanager
     def blocks(self) -> Iterator[None]:
         """Loops over the blocks that this launch has time for. The methods below are for the current one."""
         code, job = self._code, self._job
-        run = self._relay.choose(0, job.number("phase") * job.number("workers") + self._frame.worker)
+        run = self._relay.choose(self._own_relay, job.number("phase") * job.number("workers") + self._frame.worker)
         progress = self._frame.scratch("progress") + job.number("phase") * (8 * len(PROGRESS))
         first_row, end_row = (job.pointer("run_bounds")[run + side] for side in (0, 1))
         tiles = (end_row - first_row + job.number("tile_rows") - 1) // job.number("tile_rows")
@@ -188,22 +193,24 @@ class Walk:
             self._records[first + place] = self._advance(place)
 
     def _advance(self, place: Value) -> Value:
-        """Moves a row's cursor past the next step that it takes, or to its end, and gives the record."""
-        code, job = self._code, self._job
-        cursors, row = self._frame.scratch("cursors"), self._rows[place]
-        length = job.pointer("lengths")[row]
-        time, flags = code.variable(0), code.variable(0)
-        with code.repeat() as only_while:
-            cursor = cursors[place]
-            only_while(cursor < length)
-            cursors[place] = cursor + 1
-            time.value = job.number("reverse").ne(0).choose(length - 1 - cursor, cursor)
-            with code.when(job.number("events").ne(0)):
-                time.value = job.pointer("events")[job.pointer("offsets")[row] + time.value]
-            only_while(job.number("marks").ne(0))
-            position = time.value * job.number("marks_per_step") + row * job.number("marks_per_row")
-            mark = (job.pointer("marks") + position).load(I8).convert("zext", I64)
-            # A start brings a new state, which earlier detaches have no hold on; a later one cuts it too.
-            flags.value = (mark & START).ne(0).choose(START, flags.value | mark & DETACH)
-            only_while((mark & SKIP).ne(0))
-        return time.value << _FLAG_BITS | flags.value
+        return advance(self._job, self._rows[place], self._frame.scratch("cursors") + place * 8)
+
+
+def advance(job: Job, row: Value, cursor: Value) -> Value:
+    """Moves the row's cursor, at this address, past the next step that it takes or to its end. Gives the record."""
+    code, length = row.code, job.pointer("lengths")[row]
+    time, flags = code.variable(0), code.variable(0)
+    with code.repeat() as only_while:
+        passed = cursor.load()
+        only_while(passed < length)
+        cursor.store(passed + 1)
+        time.value = job.number("reverse").ne(0).choose(length - 1 - passed, passed)
+        with code.when(job.number("events").ne(0)):
+            time.value = job.pointer("events")[job.pointer("offsets")[row] + time.value]
+        only_while(job.number("marks").ne(0))
+        position = time.value * job.number("marks_per_step") + row * job.number("marks_per_row")
+        mark = (job.pointer("marks") + position).load(I8).convert("zext", I64)
+        # A start brings a new state, which earlier detaches have no hold on; a later one cuts it too.
+        flags.value = (mark & START).ne(0).choose(START, flags.value | mark & DETACH)
+        only_while((mark & SKIP).ne(0))
+    return time.value << FLAG_BITS | flags.value

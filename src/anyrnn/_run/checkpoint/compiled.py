@@ -32,7 +32,8 @@ class CompiledEngine:
         sizes = [leaf.nbytes for leaf in operands.state]
         if executor.noise:
             sizes.append(len(random_state(self._device)))
-        self.costs = Costs(token_bytes, step_bytes, sum(size + TENSOR_BYTES for size in sizes))
+        held = len(operands.state[0]) * executor.row_bytes()
+        self.costs = Costs(token_bytes, step_bytes, sum(size + TENSOR_BYTES for size in sizes), held)
         self._given: tuple[Sequence[Tensor], FixedWeights] | None = None
         self._last_tape: Tape | None = None
 
