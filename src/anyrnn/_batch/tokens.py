@@ -14,7 +14,7 @@ from anyrnn._core.devices import CPU, uploaded
 
 class Tokens(NamedTuple):
     times: Tensor | slice  # a slice of whole steps
-    columns: Tensor
+    columns: Tensor  # for whole steps it may be `[steps, rows]`
 
     @staticmethod
     def at(times: Integers, columns: Integers, device: torch.device) -> "Tokens":
@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.columns.shape[0]
+        return self.columns.numel()
 
     def read(self, sequence: Tensor) -> Tensor:
         if isinstance(self.times, slice):
@@ -41,7 +41,7 @@ def blocks_of(layout: Layout, most: int, device: torch.device) -> list[Tokens]:
     if isinstance(layout, Grid) and layout.full and 0 < layout.rows <= most:
         stride, rows = most // layout.rows, torch.arange(layout.rows, device=device)
         firsts = range(0, layout.steps, stride)
-        return [Tokens(slice(t, t + stride), rows.repeat(min(stride, layout.steps - t))) for t in firsts]
+        return [Tokens(slice(t, t + stride), rows.expand(min(stride, layout.steps - t), -1)) for t in firsts]
     if isinstance(layout, Grid):
         times, columns = np.nonzero(layout.taken())
     else:

@@ -296,8 +296,25 @@ class Lowering:
         label = slicer.reduced.get(node, ())
         args, shape = args or [self.value(arg, label) for arg in node.args], slicer.shape_of(node.args[0].shape, label)
         if shape[node.params] > 1:
-            return graph.reduce(node.op, sum(size > 1 for size in shape[: node.params]), *args)
+            axis = sum(size > 1 for size in shape[: node.params])
+            is_product = node.op == "dot" or (node.op == "sum" and args[0].op == "mul")
+            if slicer.sizes and is_product and node.dtype.is_floating_point:
+                return self._dot(axis, *(args if node.op == "dot" else args[0].args))
+            return graph.reduce(node.op, axis, *args)
         return graph.pointwise("mul", *args) if node.op == "dot" else args[0]
+
+    def _dot(self, axis: int, left: Node, right: Node) -> Node:
+        """A factor that is the same for all terms, such as a head's decay, multiplies their sum."""
+        graph = self._graph
+        for product, other in ((left, right), (right, left)):
+            for factor, rest in (product.args, product.args[::-1]) if product.op == "mul" else ():
+                if factor.op == "view" and not factor.params.strides[axis]:
+                    shape, strides, offset = factor.params
+                    layout = Strides(shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :], offset)
+                    return graph.pointwise(
+                        "mul", graph.reduce("dot", axis, rest, other), graph.view(factor.base, layout)
+                    )
+        return graph.reduce("dot", axis, left, right)
 
     def _product(self, node: Node) -> Node:
         """As a sum of products. Only where the lanes are rows."""

@@ -133,7 +133,7 @@ class _Run:
             if node in kept:
                 values[node] = kept[node]
             elif node in self._constants:
-                values[node] = self._constants[node][block.columns]
+                values[node] = self._constants[node][block.columns.flatten()]
             else:
                 values[node] = block.read(self._sequences[node]).reshape(block.size, *self._extents.shape(node.shape))
         return values
@@ -183,7 +183,7 @@ class _Run:
                 if node.kind is Kind.SUMMED:
                     sums.add(node, values[node])
             for node, total in row_sums.items():
-                total.index_add_(0, block.columns, values[node].to(total.dtype))
+                total.index_add_(0, block.columns.flatten(), values[node].to(total.dtype))
             taped += [values[node] for node in parts.tape if keeps_tape]
         self.sums.update({node: total.to(node.dtype) for node, total in [*sums.items(), *row_sums.items()]})
         return taped

@@ -58,10 +58,12 @@ def _prepare(frame: Frame) -> None:
     """Unless the cell is frozen, weights are packed at every call: an optimizer's change may leave no trace."""
     code, job, schedule = frame.code, frame.job, frame.schedule
     code.clear(frame.scratch("progress"), 8 * len(PROGRESS) * MAX_PHASES)
-    code.clear(frame.scratch("accumulators"), schedule.accumulator_bytes)
     if schedule.accumulators:
-        with code.when(job.number("spills").ne(0)):
-            code.clear(frame.scratch("totals"), schedule.accumulator_bytes)
+        relays = job.number("relays")
+        with code.when(relays.eq(0) | ((frame.worker & 1).ne(0) & (frame.worker < 2 * relays))):
+            code.clear(frame.scratch("accumulators"), schedule.accumulator_bytes)
+            with code.when(job.number("spills").ne(0)):
+                code.clear(frame.scratch("totals"), schedule.accumulator_bytes)
     with code.when(job.number("packed").eq(0)):
         _pack(frame)
 
@@ -82,8 +84,11 @@ def _pack(frame: Frame) -> None:
 
 
 def _gather(frame: Frame) -> None:
-    """Adds up the workers' sums, always in the same order."""
+    """Adds up the workers' sums, always in the same order. Of a relay's workers, only the second has any."""
     code, job = frame.code, frame.job
+    relays, pitch = job.number("relays"), job.number("scratch_bytes")
+    start = job.pointer("scratch") + relays.eq(0).choose(0, pitch)
+    workers = relays.eq(0).choose(job.number("workers"), relays), relays.eq(0).choose(pitch, 2 * pitch)
     for node, total in frame.schedule.accumulators.items():
         first, end = frame.share(total.height)
         with code.loop(end, first) as line:
@@ -91,8 +96,7 @@ def _gather(frame: Frame) -> None:
             code.clear(result, 4 * total.width)
             with code.loop(job.number("spills") + 1) as level:
                 part = level.eq(0).choose(job.number("accumulators"), job.number("totals"))
-                shares = job.pointer("scratch") + (part + total.offset + line * total.pitch)
-                workers = job.number("workers"), job.number("scratch_bytes")
+                shares = start + (part + total.offset + line * total.pitch)
                 add_into(result, shares, total.width, frame.schedule.lanes, *workers)
 
 

@@ -33,9 +33,11 @@ MAX_TILE_ROWS = 48
 # Python sees Ctrl-C only between launches, so in one a worker does no more multiply-adds than this.
 WORK_PER_LAUNCH = 1 << 32
 # Fewer bytes of weights, or of their gradients, are dealt with sooner by one thread than by waking the others.
-SHARED_BYTES = 48 << 10
+SHARED_BYTES, RELAY_SHARED_BYTES = 48 << 10, 1 << 20
 # A relay moves each token between cores, which this much overlapped work repays. It needs some blocks to fill.
-RELAY_WORK, RELAY_BLOCKS = 1 << 14, 4
+RELAY_WORK, RELAY_BLOCKS = 1 << 14, 8
+# The blocks of a short one may be this small, or have this much work.
+MIN_RELAY_TOKENS, MIN_RELAY_BLOCK_WORK = 12, 1 << 22
 # Each of its workers has room for the sums, though only one needs it.
 MAX_RELAY_SUM_BYTES = 12 << 20
 
@@ -119,7 +121,8 @@ class Kernel:
         least = max(min(-(-MIN_BLOCK_TOKENS // schedule.row_weight), schedule.most_rows(extents)), self.tile_rows)
         tokens = self._block_tokens = min(max(tokens, least), MAX_BLOCK_TOKENS)
         relays = min(hoisted_work, loop_work) >= RELAY_WORK and schedule.accumulator_bytes <= MAX_RELAY_SUM_BYTES
-        self._relay_tokens = RELAY_BLOCKS * tokens if relays else math.inf
+        least = max(MIN_RELAY_TOKENS, MIN_RELAY_BLOCK_WORK // work)
+        self._relay_tokens = RELAY_BLOCKS * min(tokens, least) if relays else math.inf
         self._hoisted_share = hoisted_work / max(hoisted_work + loop_work, 1)
         layout = scratch_layout(schedule, self.tile_rows, tokens, extents=extents)
         self._scratch_bytes = layout["scratch_bytes"]
@@ -203,6 +206,8 @@ class Kernel:
         if helpers:
             outside = np.arange(helpers) * 2 * workers // helpers
             arguments.integers("first_workers", np.concatenate([outside, np.arange(2 * workers, 3 * workers + 1)]))
+            tokens = max(plan.tokens // (workers * max(RELAY_BLOCKS, 1)), min(plan.rows, self.tile_rows))
+            arguments.update({"block_tokens": min(tokens, self._block_tokens)})
             arguments.update({"relays": workers, "workers": 3 * workers})
             tasks, workers = workers + helpers, 3 * workers
         scratch_bytes = self._scratch_bytes
@@ -217,7 +222,7 @@ class Kernel:
 
         report = array.array("q", [0, 0])  # whether work is left, and which check has failed
         panel_bytes = 0 if laid_out else schedule.panel_bytes
-        alone = (helpers > 0 and plan.workers == 1) or panel_bytes <= SHARED_BYTES >= schedule.accumulator_bytes
+        alone = max(panel_bytes, schedule.accumulator_bytes) <= (RELAY_SHARED_BYTES if helpers else SHARED_BYTES)
         panels_at, packed_at, scratch_at, report_at, phase_at, launch_at = self._launch_places
         job[report_at] = report.buffer_info()[0]
         with memory.Scratch(panel_bytes + workers * scratch_bytes) as start:

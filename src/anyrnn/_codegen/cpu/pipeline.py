@@ -12,7 +12,7 @@ from anyrnn._batch.tokens import blocks_of
 from anyrnn._codegen.backend import Gradients, Sums, Tape, Upstream, Weights
 from anyrnn._codegen.cpu import memory
 from anyrnn._codegen.cpu.lanes.launch import Ends, LaneKernel
-from anyrnn._codegen.cpu.lanes.tile import choose_sizes
+from anyrnn._codegen.cpu.lanes.tile import choose_sizes, may_contract
 from anyrnn._codegen.cpu.pointwise import SUPPORT
 from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._codegen.cpu.target import host
@@ -59,8 +59,9 @@ class PipelineRunner:
         self.pipeline = pipeline = Pipeline(program.step, program.forward, program.backward(), SUPPORT.has_kernel)
         self._stages: dict[Sweep, tuple[Stages, _Shared]] = {}
         self._compiled: dict[Part, Any] = {}
-        self._first = {part.group: part for part in pipeline.forward.parts}
+        self._first = {part.group.positions[0]: part for part in pipeline.forward.parts if part.group}
         parts = [*self.stages(program.forward).parts, *self.stages(program.backward()).parts]
+        self._backward = self.stages(program.backward())
         for part in pipeline.forward.parts:
             self.compiled(part, program.forward)
         passed = [
@@ -89,10 +90,12 @@ class PipelineRunner:
 
     def compiled(self, part: Part, sweep: Sweep) -> Any:
         if part not in self._compiled:
-            work, first = part.work, self._first.get(part.group, part)
+            work, first = part.work, self._first.get(part.group.positions[0], part) if part.group else part
             if isinstance(work, Sliced):
-                assert isinstance(first.work, Sliced)
-                sizes = choose_sizes(first.work, self._target.lanes)
+                if first is part:
+                    sizes = choose_sizes(work, self._target.lanes, may_contract(work, self._backward_of(part)))
+                else:
+                    sizes = self._compiled[first].tile.vectors, self._compiled[first].tile.chunk
                 made: Any = LaneKernel(work, *sizes, self._target, sweep.backward, may_flush(sweep))
             elif isinstance(work, Stage):
                 made = Evaluator(work.nodes, memory.CPU, work.gives)
@@ -106,6 +109,12 @@ class PipelineRunner:
 
     def _lane_kernels(self) -> list[LaneKernel]:
         return [self._compiled[part] for part in self.pipeline.forward.parts if isinstance(part.work, Sliced)]
+
+    def _backward_of(self, forward: Part) -> Sliced | None:
+        for part in self._backward.parts:
+            if isinstance(part.work, Sliced) and _positions(part)[0] == _positions(forward)[0]:
+                return part.work
+        return None
 
     def code(self, sweep: Sweep) -> str:
         kernels = []

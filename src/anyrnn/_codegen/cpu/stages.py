@@ -16,6 +16,8 @@ from anyrnn._compiler.views import dense_strides
 
 # Of a product that is taken from its last columns to its first.
 STRIP_PANELS = 8
+# So few rows wait for so large a weight. Every other step then begins with what the last one left in the cache.
+FEW_ROWS, TO_AND_FRO_BYTES = 3, 384 << 10
 
 
 def emit_stage(frame: Frame, name: str, first: Value | int, count: Value, done: Sequence[Node] = ()) -> None:
@@ -25,6 +27,14 @@ def emit_stage(frame: Frame, name: str, first: Value | int, count: Value, done: 
         if isinstance(item, Pass):
             frame.code.comment(f"{name}: {' '.join(node.op for node in item.nodes) or 'copy'}")
             emit_pass(frame, item, first, count)
+        elif name == "loop" and item.op == "matmul" and 4 * item.params[1] * item.params[2] >= TO_AND_FRO_BYTES:
+            frame.code.comment("loop: matmul")
+            is_odd = ((frame.code.value(first) // count) & 1).ne(0)
+            with frame.code.either(is_odd & (count * item.params[0] <= FEW_ROWS)) as (back, onward):
+                with back:
+                    emit_product(frame, item, first, count, last_first=True)
+                with onward:
+                    emit_product(frame, item, first, count)
         else:
             frame.code.comment(f"{name}: {item.op}")
             _WHOLE_ROWS[item.op](frame, item, first, count)

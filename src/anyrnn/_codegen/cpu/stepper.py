@@ -20,14 +20,14 @@ from anyrnn._codegen.cpu.frame import Frame, scratch_layout
 from anyrnn._codegen.cpu.kernel import emit_tasks
 from anyrnn._codegen.cpu.launch import Kernel
 from anyrnn._codegen.cpu.schedule import CACHE_LINE
-from anyrnn._codegen.cpu.stages import emit_product, emit_stage
+from anyrnn._codegen.cpu.stages import FEW_ROWS, emit_product, emit_stage
 from anyrnn._codegen.cpu.target import Target
 from anyrnn._compiler.ir import Node
 from anyrnn._compiler.program import Interface
 from anyrnn._compiler.sizes import FIXED
 from anyrnn._core.specs import RowSpec
 
-TILE_ROWS, FEW_ROWS = 36, 3
+TILE_ROWS = 36
 # The rows of a large table lie far apart, so each is asked for this many rows early.
 ROWS_AHEAD = 4
 MAX_PREFETCH_BYTES = 1024

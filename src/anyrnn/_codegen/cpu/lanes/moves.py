@@ -1,6 +1,8 @@
 """Copies between the caller's tensors and a tile's own memory, in which the lanes of each element lie side by side."""
 
+import itertools
 import math
+import operator
 from typing import NamedTuple
 
 from anyrnn._codegen.cpu import pointwise
@@ -51,6 +53,18 @@ def move(how: str, node: Node, port: Port, inside: Value, outside: Value, lanes:
             value = (code.lane_numbers(width) >= skipped).choose(value, 0)
         value = value.convert("fpext", F64) if how == ADD_WIDE else value
         there.store(value if how == WRITE else there.load(value.type) + value)
+
+
+def move_row(how: str, node: Node, port: Port, inside: Value, outside: Value, lanes: int) -> None:
+    """For a tile whose lanes all have the same row. It has no loop, so `inside` may be in registers."""
+    element, size, (shape, strides, offset) = pointwise.memory_type(node.dtype), node.dtype.itemsize, port.inner
+    for at, index in enumerate(itertools.product(*map(range, shape))):
+        here = inside + at * lanes * size
+        there = outside + (offset + sum(map(operator.mul, index, strides))) * size
+        if how == READ:
+            here.store(there.load(element).splat(lanes))
+        else:
+            there.store(here.load(vector(element, lanes)).lane(0))
 
 
 def clear(node: Node, inside: Value, lanes: Lanes) -> None:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class Vectors(NamedTuple):
     register: int
     unrolled: int  # a value of up to so many elements has no loop, and so stays in registers
     contracts: bool  # a product and a sum may round once
+    waits: bool  # for each op's latency, since a step has too few to fill the processor
 
     def bytes_of(self, node: Node) -> int:
         """With room for a last, partly used vector."""
@@ -65,6 +66,10 @@ class Step:
         self._given, self._vectors = set(given), vectors
         nodes = [node for node in ancestors([*results.values(), *totals], given) if node not in given]
         self._stored = self._choose_stored(nodes, results.values())
+        self._depths = {node: 1 for node in given if node.op == "input" and node.params[0] in ("carry", "state")}
+        for node in nodes:
+            if depths := [self._depths[arg] for arg in node.args if arg in self._depths]:
+                self._depths[node] = max(depths) + (node.op != "view")
         self.passes: list[_Pass] = []
         self._ready: dict[Node, int] = {}
         self._reads: list[tuple[Node, int, bool]] = []  # from memory: by which pass, and whether at its own index
@@ -155,7 +160,7 @@ class Step:
         """`memory` has the given values, the buffers, the totals and the keys. `terms` is room for `across`."""
         memory = memory | {node: memory[key] for node, key in self.homes.items()}
         for item in self.passes:
-            _Loops(code, item, memory, self._ready, self._given, self._vectors, valid, terms).emit()
+            _Loops(code, item, memory, {*self._ready, *self._given}, self._depths, self._vectors, valid, terms).emit()
 
     def terms_bytes(self) -> int:
         sizes = [[node.size for node in item.nodes if node.op == "across"] for item in self.passes]
@@ -179,13 +184,13 @@ class _Loops:
         item: _Pass,
         memory: dict[Any, Value],
         stored: Collection[Node],
-        given: Collection[Node],
+        depths: dict[Node, int],
         vectors: Vectors,
         valid: Value | None,
         terms: Value,
     ) -> None:
         self._code, self._item, self._memory, self._vectors, self._valid = code, item, memory, vectors, valid
-        self._in_memory = {*given, *stored} - item.own
+        self._in_memory, self._depths = set(stored) - item.own, depths
         self._size, self._has_lanes = math.prod(item.shape), item.kind is Kind.ROW
         # Without lanes of its own, a pass takes vectors along its last dimension.
         self._width = 1 if self._has_lanes or not item.shape else math.gcd(item.shape[-1], vectors.register)
@@ -265,6 +270,26 @@ class _Loops:
             for lane in range(value.lanes):
                 (address + lane * layout.strides[-1] * size).store(value.lane(lane))
 
+    def _terms_of(self, node: Node) -> list[tuple[bool, Node]]:
+        """In the order that they are added, each with whether it is subtracted."""
+        first, last = node.args
+        is_sum = first.op in ("add", "sub") and first not in self._in_memory and first not in self._item.own
+        return [*(self._terms_of(first) if is_sum else [(False, first)]), (node.op == "sub", last)]
+
+    def _sum(self, terms: list[tuple[bool, Node]], value: Callable[[Node], Value]) -> Value:
+        """The product that is ready last is added last. That adds no more error than its own rounding did."""
+        places = [at for at, (_, node) in enumerate(terms) if node.op == "mul" and node not in self._in_memory]
+        if self._vectors.waits:
+            latest = max(self._depths.get(node, 0) for _, node in terms)
+            places = [at for at in places if self._depths.get(terms[at][1], 0) == latest]
+        if places and len(terms) > 1:
+            is_negative, product = terms[at := places[-1]]
+            left, right = map(value, product.args)
+            return (-left if is_negative else left).fma(right, self._sum(terms[:at] + terms[at + 1 :], value))
+        is_negative, last = terms[-1]
+        term = -value(last) if is_negative else value(last)
+        return self._sum(terms[:-1], value) + term if len(terms) > 1 else term
+
     def _compute(self, index: Index, partial: dict[Node, Variable]) -> None:
         """All loads come before the stores, which may write over them."""
         dense = Strides.dense(self._item.shape)
@@ -279,10 +304,8 @@ class _Loops:
                 return self._constant(node.params, node)
             if node.op == "cast":
                 return pointwise.cast(value(node.args[0]), node.args[0].dtype, node.dtype)
-            if self._vectors.contracts and node.op == "add" and node.dtype.is_floating_point:
-                for product, other in (node.args[::-1], node.args):
-                    if product.op == "mul" and product not in self._in_memory:
-                        return value(product.args[0]).fma(value(product.args[1]), value(other))
+            if self._vectors.contracts and node.op in ("add", "sub") and node.dtype.is_floating_point:
+                return self._sum(self._terms_of(node), value)
             return pointwise.apply(node.op, node.args[-1].dtype, *map(value, node.args))
 
         stores = [(self._memory[to], node, layout, value(node)) for node, to, layout in self._item.stores]

@@ -9,35 +9,44 @@ from llvmlite import ir
 
 from anyrnn._codegen.cpu import pointwise
 from anyrnn._codegen.cpu.code import I32, Code, Value, vector
+from anyrnn._codegen.cpu.lanes.moves import READ, WRITE, move_row
 from anyrnn._codegen.cpu.lanes.step import Step, Vectors
 from anyrnn._codegen.cpu.schedule import CACHE_LINE, round_up
 from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.ops import POINTWISE
-from anyrnn._compiler.slices import Sliced
+from anyrnn._compiler.slices import Port, Sliced
 
 # A tile's state takes up to half of the first-level cache, and its chunk a part of the second.
 TILE_BYTES, CHUNK_BYTES = 16 << 10, 256 << 10
 MIN_CHUNK, MAX_CHUNK = 16, 64
 MAX_REGISTERS = 4
-ROW_LANES, ROW_CHUNK = 8, 64
+ROW_LANES, ROW_CHUNK = 8, 128
 UNROLLED, ROW_UNROLLED = 2, 1024
+_JUMPS = ("floor", "ceil", "round", "trunc", "fmod", "copysign")
+
+# Of a band of one row, the sequences that its steps take in place: the address for step 0, and the stride.
+Streams = dict[Any, tuple[Value, Value]]
 
 
-def choose_sizes(forward: Sliced, register: int) -> tuple[Vectors, int]:
+def may_contract(forward: Sliced, backward: Sliced | None) -> bool:
+    """Not where a last bit may decide a spike, or where backward finds a maximum by its value."""
+    if any(not node.dtype.is_floating_point or node.op in _JUMPS for node in ancestors(forward.results())):
+        return False
+    return backward is None or not any(node.op in ("eq", "ne") for node in ancestors(backward.results()))
+
+
+def choose_sizes(forward: Sliced, register: int, contracts: bool) -> tuple[Vectors, int]:
     """With the steps in a chunk. Backward has the same."""
     if not forward.sizes:
-        return Vectors(ROW_LANES, register, ROW_UNROLLED, False), ROW_CHUNK
+        return Vectors(ROW_LANES, register, ROW_UNROLLED, contracts, True), ROW_CHUNK
     size, nbytes = forward.sizes[0], sum(entering.nbytes for entering, _, _ in forward.carry.values())
     widths = [
         register * count for count in (1, 2, MAX_REGISTERS) if count == 1 or register * count * nbytes <= TILE_BYTES
     ]
     widths = [width for width in widths if width <= size] or [1 << size.bit_length() - 1]
     lanes = min(widths, key=lambda width: round_up(size, width) * (1 + 0.25 * register / width))
-    nodes = ancestors([*(leaving for _, leaving, _ in forward.carry.values()), *(node for node, _ in forward.outputs)])
-    # A last bit may decide a spike.
-    jumps = any(not node.dtype.is_floating_point or node.op in ("floor", "ceil", "round", "trunc") for node in nodes)
     chunk = min(max(CHUNK_BYTES // (lanes * nbytes), MIN_CHUNK), MAX_CHUNK)
-    return Vectors(lanes, register, UNROLLED, not jumps), chunk
+    return Vectors(lanes, register, UNROLLED, contracts, False), chunk
 
 
 class Tile:
@@ -68,6 +77,11 @@ class Tile:
             needed.update(again)
         self.step = Step(results, self.totals, given | state | set(self.kept), vectors)
         self.reads = {node: port for node, port in sliced.reads.items() if node in needed}
+        # Those that come and go at each step, by their keys in memory.
+        self.ports: dict[Any, tuple[Node, Port]] = {
+            node: (node, port) for node, port in self.reads.items() if port.base.kind is Kind.ROW
+        }
+        self.ports |= {("output", at): pair for at, pair in enumerate(sliced.outputs)}
 
         self.places: dict[Any, int] = {}  # in a worker's scratch memory
         self.pitches: dict[Any, int] = {}  # from step to step
@@ -108,10 +122,14 @@ class Tile:
         end: Value,
         valid: tuple[Value, Value],
         backward: bool,
+        streams: Streams,
     ) -> None:
         """The carry is in `slot`. `states` has the forward's, as step 0 would have found it, and all that follow."""
-        with scratch.code.apart([scratch, slot, states, first, end, *valid]) as code:
-            scratch, slot, states, first, end, low, high = code.parameters
+        with scratch.code.apart(
+            [scratch, slot, states, first, end, *valid, *itertools.chain(*streams.values())]
+        ) as code:
+            scratch, slot, states, first, end, low, high, *rest = code.parameters
+            streams = dict(zip(streams, zip(rest[::2], rest[1::2])))
             numbers = code.lane_numbers(self.vectors.lanes)
             low, high = (bound.convert("trunc", I32).splat(numbers.lanes) for bound in (low, high))
             mask = (numbers >= low) & (numbers < high) if self.is_masked else None
@@ -127,11 +145,19 @@ class Tile:
             with code.loop(end - first) as passed:
                 step = end - 1 - passed if backward else first + passed
                 memory |= self._at_step(scratch, step)
+                outside = {key: start + step * stride for key, (start, stride) in streams.items()}
+                for key, address in outside.items():
+                    node, port = self.ports[key]
+                    memory[key] = self._on_stack(code, node)
+                    if key is node:
+                        move_row(READ, node, port, memory[key], address, self.vectors.lanes)
                 for at, (entering, leaving, _) in self.sliced.state.items():
                     memory[entering] = states + (step * self.state_bytes + self.state[at])
                     if leaving not in self.reads and leaving.op not in ("const", "input"):
                         memory[leaving] = memory[entering] + self.state_bytes
                 carried.step(memory, slot, slot, mask)
+                for key in (key for key in outside if key not in self.reads):
+                    move_row(WRITE, *self.ports[key], memory[key], outside[key], self.vectors.lanes)
             carried.store(slot)
             for own, kept, node in totals:
                 self._copy(kept, own, node)

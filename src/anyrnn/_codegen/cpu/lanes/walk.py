@@ -6,6 +6,7 @@ with no flag between them, in which no row ends.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -72,12 +73,16 @@ class _Walk:
         self._edges = self._scratch + tile.places["edges"]
         self._rows = job.pointer("rows") + self._item["first_row"] * 8
         self._has_records = job.number("records").ne(0)
+        # One row waits for each op, and meanwhile has time to read and write its sequences.
+        self._in_place = self._code.value(0).ne(0) if self._sizes else self._item["rows"].eq(1) & ~self._has_records
 
     def emit(self) -> None:
         code, job, tile, item = self._code, self._job, self._tile, self._item
         longest = job.pointer("counts")[self._rows[0]]
         first, end = job.number("first_chunk"), job.number("end_chunk").at_most(longest // tile.chunk + 1)
         groups, lane_tiles = tile.tiles
+        if not self._sizes:  # or idle lanes might compute on subnormal numbers
+            code.clear(self._scratch, tile.places["spare"])
         with code.loop(end - first) as passed:
             chunk = end - 1 - passed if self._backward else first + passed
             self._begin = chunk * tile.chunk
@@ -95,7 +100,8 @@ class _Walk:
                 )
                 self._read()
                 (self._back if self._backward else self._forth)(slot, job.pointer("tape") + kept)
-                self._write()
+                with code.when(~self._in_place):
+                    self._write()
 
     def _place(self, group: Value, lane_tile: Value) -> None:
         """The last tile is moved back to end with its axis, so no access leaves that."""
@@ -182,6 +188,28 @@ class _Walk:
             going.value += (left > step).choose(1, 0)
         return code.value(0), going.value
 
+    def _run(self, slot: Value, states: Value, first: Value, end: Value) -> None:
+        tile, job, row = self._tile, self._job, self._rows[0]
+        run = functools.partial(tile.run, self._scratch, slot, states, first, end, self._valid(first), self._backward)
+        with self._code.when(~self._in_place):
+            run({})
+        if self._sizes:
+            return
+        with self._code.when(self._in_place):
+            streams, reads = {}, {node: ("read", at) for at, node in enumerate(tile.reads)}
+            for place in tile.ports:
+                origin, stride = self._origin(key := reads.get(place, place), row)
+                is_given = job.has(key)
+                streams[place] = is_given.choose(origin, self._scratch + tile.places[place]), is_given.choose(stride, 0)
+            run(streams)
+
+    def _origin(self, key: Any, row: Value) -> tuple[Value, Value]:
+        """Without records: where a sequence has the chunk's first step, and the stride to the next."""
+        job, stride = self._job, self._job.time_stride(key)
+        is_reversed = job.number("reverse").ne(0)
+        first = is_reversed.choose(job.pointer("counts")[row] - 1 - self._begin, self._begin)
+        return job.row(key, row) + first * stride, is_reversed.choose(-stride, stride)
+
     def _forth(self, slot: Value, checkpoint: Value) -> None:
         code, tile = self._code, self._tile
         with code.when(self._begin.eq(0)):
@@ -196,7 +224,7 @@ class _Walk:
             self._start("carry", slot, first)
             with self._members() as (lane, row, left), code.when(left.eq(first)):
                 self._move_carry(WRITE, "carry", "last_carry", slot, lane, row)
-            tile.run(self._scratch, slot, slot, first, end, self._valid(first), False)
+            self._run(slot, slot, first, end)
 
     def _back(self, slot: Value, checkpoint: Value) -> None:
         code, tile = self._code, self._tile
@@ -217,7 +245,7 @@ class _Walk:
             run = self._runs - 1 - passed
             first, end = self._edges[run], self._edges[run + 1]
             with flush.flushing(code) if self._flushes else contextlib.nullcontext():
-                tile.run(self._scratch, slot, states + run * tile.state_bytes, first, end, self._valid(first), True)
+                self._run(slot, states + run * tile.state_bytes, first, end)
             with self._members() as (lane, row, left), code.when(first <= left):
                 self._pass_back(slot, lane, row, first, left)
         with self._members() as (lane, _, _):
@@ -244,7 +272,8 @@ class _Walk:
             if port.base.kind is Kind.SHARED:
                 self._move(READ, node, port, self._scratch + tile.places[node], self._job.pointer(("read", at)))
             else:
-                self._move_steps(READ, node, port, node, ("read", at), 0)
+                with self._code.when(~self._in_place | (tile.again is not None)):
+                    self._move_steps(READ, node, port, node, ("read", at), 0)
 
     def _write(self) -> None:
         for at, (node, port) in enumerate(self._tile.sliced.outputs):
@@ -259,11 +288,10 @@ class _Walk:
         def each_step(steps: Value, inside: Value, row: Value, act: Callable[[Value, Value], None]) -> None:
             stride, outside = job.time_stride(key), job.row(key, row) + shift
             with code.when(~self._has_records):
-                is_reversed = job.number("reverse").ne(0)
-                first = is_reversed.choose(job.pointer("counts")[row] - 1 - self._begin, self._begin)
-                origin, signed = outside + first * stride, is_reversed.choose(-stride, stride)
-                with code.loop(steps) as step:
-                    act(inside + step * pitch, origin + step * signed)
+                origin, signed = self._origin(key, row)
+                with code.loop(steps) as passed:
+                    step = steps - 1 - passed if self._backward else passed  # as chunks go, for the prefetcher
+                    act(inside + step * pitch, origin + (step * signed + shift))
             with code.when(self._has_records), code.loop(steps) as step:
                 act(inside + step * pitch, outside + (self._record(row, step) >> FLAG_BITS) * stride)
 
