@@ -14,6 +14,7 @@ __all__ = [
     "convert",
     "data",
     "explain",
+    "export_c",
     "export_onnx",
     "fold",
     "freeze",
@@ -39,6 +40,7 @@ if _typing.TYPE_CHECKING:
     from anyrnn._state.stateful import Stateful
     from anyrnn._tools.check import check
     from anyrnn._tools.explain import explain
+    from anyrnn._tools.export_c import export_c
     from anyrnn._tools.onnx.export import export_onnx
 else:
     # Names load on first use, so that `python -m anyrnn --help` does not wait for torch.
@@ -50,6 +52,7 @@ else:
         "report": "_loops.fuse",
         "revert": "_loops.fuse",
         "explain": "_tools.explain",
+        "export_c": "_tools.export_c",
         "export_onnx": "_tools.onnx.export",
         "scan": "_scan",
         "generate": "_generate",

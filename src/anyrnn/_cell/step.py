@@ -25,6 +25,8 @@ class StepSpec(NamedTuple):
     is_one_row: bool = False
     # The positions of inputs in which all rows are the same, so that the cell may take the first for all.
     shared: tuple[int, ...] = ()
+    # It will run without torch, so an op that can be written in others must be, also outside the loop.
+    is_exported: bool = False
 
     def input_names(self) -> list[str]:
         return trees.paths(self.x, "x") + trees.paths(self.context, "context")

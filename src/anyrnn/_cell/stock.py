@@ -167,6 +167,28 @@ def step_of(layer: nn.RNNBase) -> nn.Module:
     return _STACKS[layer.mode](layer) if stock and not has_hooks(layer) else _Called(layer)
 
 
+def advice_for_sequence_model(cell: nn.Module) -> str:
+    """Empty unless it holds one of torch's layers, and so may be a model of whole sequences, given as a step."""
+    layers = [module for module in cell.modules() if isinstance(module, nn.RNNBase)]
+    if len(layers) != 1 or layers[0].bidirectional or isinstance(cell, _LayerStep):
+        return ""
+    time, turned = int(layers[0].batch_first), "h.transpose(0, 1).contiguous()"
+    turned = f"tuple({turned} for h in state)" if layers[0].mode == "LSTM" else turned.replace("h", "state", 1)
+    return f""".
+If it takes whole sequences, and no output depends on another step but through the state, pass Step(model) instead:
+
+class Step(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, state=None):  # one step, with the rows first in x and in the state
+        state = None if state is None else {turned}
+        y, state = self.model(x.unsqueeze({time}), state)
+        return y.squeeze({time}), {turned}
+"""
+
+
 _OPS = {nn.LSTMCell: ("lstm_cell",), nn.GRUCell: ("gru_cell",), nn.RNNCell: ("rnn_tanh_cell", "rnn_relu_cell")}
 _CELLS = tuple(_OPS)
 _FILE = torch.nn.modules.rnn.__file__

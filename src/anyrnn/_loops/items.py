@@ -58,7 +58,8 @@ def iterating(function: Any) -> Any:
 
     def unbind(*args: Any, **kwargs: Any) -> Any:
         given: list[Any] = [own, *args] if type(own) is Tensor else list(args)
-        tensor, axis = [*given, kwargs.get("dim", 0), None][:2]
+        given += [kwargs.get("dim", 0), None]
+        tensor, axis = given[:2]
         is_plain = type(tensor) is Tensor and type(axis) is int and -tensor.dim() <= axis < tensor.dim()
         return Unbound(tensor, axis) if is_plain and tensor.size(axis) > MIN_SPAN else function(*args, **kwargs)
 

@@ -32,7 +32,7 @@ class Adapted(NamedTuple):
 
     def then(self, cell: "Adapter", operands: Operands, finish: Finish, **changes: Any) -> "Adapted":
         form = StepSpec(trees.flat(operands.sequences), trees.flat(operands.constants), trees.flat(operands.state))
-        form = form._replace(is_one_row=isinstance(cell, _OneRow))
+        form = form._replace(is_one_row=isinstance(cell, _OneRow), is_exported=self.call.form.is_exported)
         call = dataclasses.replace(
             self.call, cell=cell, form=form, operands=operands, guard=None, record=None, **changes
         )

@@ -186,7 +186,7 @@ def _suits_one_row(call: Call, backend: str) -> bool:
     """A single row would leave a GPU idle, and the number of keys changes from call to call."""
     grid = call.layout
     is_full = isinstance(grid, Grid) and all(grid.shape) and (grid.full or grid.counts().min() == grid.steps)
-    on_cpu = backend in ("auto", "fused") and call.operands.inputs[0].is_cpu
+    on_cpu = (backend in ("auto", "fused") or call.form.is_exported) and call.operands.inputs[0].is_cpu
     return on_cpu and is_full and not call.keyed and not grid.halts
 
 

@@ -150,7 +150,7 @@ def capture(
     Torch's own convolutions and the like are written out in other ops only if the step then `has_kernels`.
     """
     respells = signature.inputs[0].device == CPU and any(op[0] in RESPELLED for op in record.log.ops)
-    ways = (True, False) if respells and not signature.form.is_one_row else (respells,)
+    ways = (True, False) if respells and not (signature.form.is_one_row or signature.form.is_exported) else (respells,)
     groups = () if sizes is Sizes.FIXED else _groups(cell, record, signature, sizes is Sizes.ON_ANY_BACKEND)
     for respelling in ways if groups else ():
         with contextlib.suppress(NotFusable):

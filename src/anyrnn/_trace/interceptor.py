@@ -131,7 +131,9 @@ class Interceptor(Recording):
         roles = {node.params[0] for node in ancestors(of_rows) if node.op == "input"}
         if not of_rows or "out" in kwargs or any(leaf.dtype is torch.float64 or leaf.is_complex() for leaf in given):
             return NotImplemented
-        if "state" not in roles and not batch.is_one_row:
+        # An export has a better form of its own for a convolution.
+        is_wanted = func not in (torch.conv1d, torch.conv2d) if batch.is_exported else "state" in roles
+        if not is_wanted and not batch.is_one_row:
             return NotImplemented
 
         def row_size(tensor: Tensor) -> int:

@@ -193,7 +193,7 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
             return self._on_rows(func, traced, result)
 
     def _on_rows(self, func: Any, traced: tuple[Any, Any], result: Any) -> Any:
-        self._has_torch_on_rows = True
+        self._has_torch_on_rows = not self.batch.is_exported
         return self._bound(result, torch_calls.on_rows(self.batch, func, *traced, result, self._in_backward))
 
     def _bound(self, result: Any, lowered: Any) -> Any:
@@ -251,6 +251,10 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
 def _is_for_parts(operands: Sequence[Traced | Parts], out: Result) -> bool:
     """Complex values that come from an op of torch's, such as an FFT, stay with torch."""
     if any(isinstance(operand, Parts) for operand in operands):
+        return True
+    if out.batch.is_exported and any(
+        each.dtype.is_complex and each.node.kind is Kind.ROW for each in operands if isinstance(each, Traced)
+    ):
         return True
     of_rows = [each for each in operands if isinstance(each, Traced) and each.node.kind is not Kind.SHARED]
     is_new = bool(of_rows) or out.batch.split(out.shape)[1] is not None

@@ -81,7 +81,8 @@ def trace(
 ) -> Trace:
     weights = record.weights
     markers = Markers(record.log.numbers, free, len(weights), seed)
-    recorder = Recorder(Batch(Graph(), rows, signature.inputs[0].device, markers, signature.form.is_one_row))
+    form, device = signature.form, signature.inputs[0].device
+    recorder = Recorder(Batch(Graph(), rows, device, markers, form.is_one_row, form.is_exported))
     tracer = _Tracer(recorder, signature)
     try:
         with recorder, FunctionalTensorMode():

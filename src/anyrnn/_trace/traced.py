@@ -34,6 +34,7 @@ class Batch:
     device: torch.device
     markers: Markers
     is_one_row: bool = False  # so `rows` is only a size that nothing has
+    is_exported: bool = False
     alike: set[Node] = field(default_factory=set)  # inputs in which all rows are the same
     noise: list[Draw] = field(default_factory=list)
     requirements: list[tuple[Node, str]] = field(default_factory=list)  # a flag for each row, and its source

@@ -11,6 +11,7 @@ from anyrnn._batch.operands import Operands, Tokens, first_tokens, made_up_token
 from anyrnn._cell.function import name_of
 from anyrnn._cell.replica import replicate
 from anyrnn._cell.step import StepFunction, StepResult, StepSpec, invoke, is_pair, take_step
+from anyrnn._cell.stock import advice_for_sequence_model
 from anyrnn._core import trees
 from anyrnn._core.errors import dtype_name, first_line, sketch
 from anyrnn._core.specs import RowSpec, Sampler, with_fitting_integers
@@ -168,5 +169,5 @@ def _blame(
     return ValueError(
         f"{name_of(cell)} failed on one step of {shown} with state = {given} ({first_line(error)}); "
         "check that x is [T, B, ...] ([N, ...] for step) and state is [B, ...], "
-        "with the sizes and dtypes that the cell expects"
+        f"with the sizes and dtypes that the cell expects{advice_for_sequence_model(cell)}"
     )

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from anyrnn._batch.operands import ROWS
 from anyrnn._cell.function import name_of
 from anyrnn._cell.step import StepSpec, gradients, invoke, is_pair
-from anyrnn._cell.stock import stock_state_count
+from anyrnn._cell.stock import advice_for_sequence_model, stock_state_count
 from anyrnn._core import trees
 from anyrnn._core.compare import all_close, rounding_of
 from anyrnn._core.errors import first_line, sketch
@@ -152,7 +152,7 @@ def _tried(cell: nn.Module, form: StepSpec, inputs: Sequence[Tensor], state: Any
 
 def _advice(cell: nn.Module) -> str:
     method = "a method initial_state(n) that returns the state of n rows"
-    return f"give {name_of(cell)} {method}, or pass state= (or set_state)"
+    return f"give {name_of(cell)} {method}, or pass state= (or set_state){advice_for_sequence_model(cell)}"
 
 
 def _failure(cell: nn.Module, form: StepSpec, inputs: Sequence[Tensor], error: Exception) -> Exception:

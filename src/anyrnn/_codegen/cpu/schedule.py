@@ -5,15 +5,16 @@ Whatever leaves a pass gets a buffer. A view is only a way to address its source
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyrnn._compiler.ir import Kind, Node, Shape
 from anyrnn._compiler.ops import FUNCTIONS, READ_DENSELY, REDUCTIONS
 from anyrnn._compiler.partition import Sweep
+from anyrnn._compiler.passes import places_in
 from anyrnn._compiler.sizes import Extents, Size, Undecided, count_extents, is_multiple, typical
-from anyrnn._compiler.views import Strides, dense_strides
+from anyrnn._compiler.views import Strides
 
 CACHE_LINE = 64
 MAX_FRINGE = 3
@@ -294,12 +295,3 @@ def reads(item: Pass) -> list[Node]:
     """What a pass uses but does not compute."""
     used = [arg for node in item.nodes for arg in node.args] + [store.value for store in item.stores]
     return [node for node in dict.fromkeys(used) if not _in_registers(node, item)]
-
-
-def places_in(joined: Node) -> Iterator[tuple[Node, Strides]]:
-    total, offset = joined.size // joined.params, 0
-    for part in joined.args:
-        width = part.size // joined.params
-        strides = [step // width * total if typical(step - width) >= 0 else step for step in dense_strides(part.shape)]
-        yield part, Strides(part.shape, tuple(strides), offset)
-        offset += width

@@ -15,13 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from anyrnn._cell.replica import replicate
-from anyrnn._core import trees
 from anyrnn._core.errors import first_line
-from anyrnn._core.modes import isolated
-from anyrnn._run.arguments import Call
 from anyrnn._run.frozen import freeze
-from anyrnn._tools.onnx.step import TRACED_ROWS, Flat, OnnxStep, read_example, refusal, same_draws, sample_step
-from anyrnn._torch import uncached
+from anyrnn._tools.example import TRACED_ROWS, read_on_host, refusal, sample_step, undisturbed
+from anyrnn._tools.onnx.step import Flat, OnnxStep
 
 
 def export_onnx(
@@ -48,8 +45,8 @@ def export_onnx(
     """
     target = _read_path(path)
     runtime = _import_runtime()
-    with _undisturbed():
-        step = OnnxStep.of(_read_on_host(freeze(cell), x, state, context))
+    with undisturbed():
+        step = OnnxStep.of(read_on_host(freeze(cell), x, state, context))
         with quietly(), tempfile.TemporaryDirectory(prefix=".anyrnn-", dir=target.parent) as folder:
             draft = Path(folder, target.name)
             translate(step, trace(step)).save(draft)
@@ -57,20 +54,6 @@ def export_onnx(
             # Very large weights are in a second file, which must be there first.
             for file in sorted(Path(folder).iterdir(), key=draft.__eq__):
                 file.replace(target.with_name(file.name))
-
-
-def _read_on_host(cell: nn.Module, *example: Any) -> Call:
-    """On a GPU, torch's cells are ops that ONNX lacks, and TF32 would spoil the comparison."""
-    call = read_example(cell, *example)
-    if not call.operands.inputs[0].is_cpu:
-        with contextlib.suppress(ValueError, TypeError):  # the cell names its device, or reads a global that is there
-            leaves, structure = trees.flatten(example, "the example")
-            return read_example(freeze(replicate(cell, _on_host)), *trees.unflatten(structure, map(_on_host, leaves)))
-    return call
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return nn.Parameter(tensor.cpu(), requires_grad=False) if isinstance(tensor, nn.Parameter) else tensor.cpu()
 
 
 def _read_path(path: Any) -> Path:
@@ -89,14 +72,6 @@ def _import_runtime() -> Any:
         raise ImportError(
             f"export_onnx needs onnx, onnxscript and onnxruntime ({error}); install those, or anyrnn's extra [onnx]"
         ) from error
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """The caller's modes stay out of the model, and the caller's random numbers stay as they are."""
-    precise = torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False)
-    with isolated(False), precise[0], precise[1], uncached(), same_draws():
-        yield
 
 
 _CHATTY_LOGS = ("torch.onnx._internal.exporter._registration", "torch._guards", "onnxscript.optimizer")

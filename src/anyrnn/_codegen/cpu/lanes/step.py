@@ -1,27 +1,19 @@
-"""Emits one step of a tile. Every element is a vector, so no sum but `across` ever leaves its lane.
-
-Nodes of one shape share a pass, which is a loop over that shape. A cheap value is computed again in each pass that
-needs it, since a store costs more.
-"""
+"""Emits one step of a tile. Every element is a vector, so no sum but `across` ever leaves its lane."""
 
 import functools
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from anyrnn._codegen.cpu import pointwise
 from anyrnn._codegen.cpu.code import F32, Code, Value, Variable, vector
 from anyrnn._codegen.cpu.passes import neutral, reduce
-from anyrnn._codegen.cpu.schedule import places_in
-from anyrnn._compiler.ir import Kind, Node, Shape, ancestors
-from anyrnn._compiler.ops import POINTWISE, REDUCTIONS
+from anyrnn._compiler.ir import Kind, Node, Shape
+from anyrnn._compiler.ops import REDUCTIONS
+from anyrnn._compiler.passes import Pass, Passes
 from anyrnn._compiler.views import Strides
 
-# A value of more ops than this is stored, if several passes need it.
-MAX_REPEATED_OPS = 2
 # So many sums at once hide the latency of an addition.
 PARALLEL_SUMS = 8
 
@@ -41,136 +33,27 @@ class Vectors(NamedTuple):
         return -(-size * node.dtype.itemsize // 32) * 32 if node.size > 1 or node.kind is Kind.ROW else 32
 
 
-class Store(NamedTuple):
-    value: Node
-    target: Any  # a node for its own buffer, or else one of the caller's keys
-    layout: Strides
-
-
-@dataclass(eq=False)
-class _Pass:
-    shape: Shape
-    kind: Kind
-    axis: int | None = None  # of its reductions
-    nodes: list[Node] = field(default_factory=list)  # reductions, totals, and those for `across`
-    stores: list[Store] = field(default_factory=list)
-    own: set[Node] = field(default_factory=set)  # stored values that it computes
-
-
-class Step:
-    """The passes that give the `results`, by key, and add to the `totals`. The `given` values are in memory."""
-
+class Step(Passes):
     def __init__(
         self, results: dict[Any, Node], totals: Sequence[Node], given: Collection[Node], vectors: Vectors
     ) -> None:
-        self._given, self._vectors = set(given), vectors
-        nodes = [node for node in ancestors([*results.values(), *totals], given) if node not in given]
-        self._stored = self._choose_stored(nodes, results.values())
+        super().__init__(results, totals, given, lambda node: node.kind)
+        self._vectors = vectors
         self._depths = {node: 1 for node in given if node.op == "input" and node.params[0] in ("carry", "state")}
-        for node in nodes:
+        for node in self.nodes:
             if depths := [self._depths[arg] for arg in node.args if arg in self._depths]:
                 self._depths[node] = max(depths) + (node.op != "view")
-        self.passes: list[_Pass] = []
-        self._ready: dict[Node, int] = {}
-        self._reads: list[tuple[Node, int, bool]] = []  # from memory: by which pass, and whether at its own index
-        self._written: dict[Any, int] = {}
-        self.homes = {node: key for key, node in results.items() if node in self._stored and node.op in POINTWISE}
-        for node in nodes:
-            if node in self._stored:
-                self._add(node)
-        for key, node in results.items():
-            if self.homes.get(node) != key:
-                self._store(node, key, Strides.dense(node.shape))
-        loaded = {node for node, _, _ in self._reads}
-        for item in self.passes:
-            item.stores = [s for s in item.stores if s.target in loaded or not isinstance(s.target, Node)]
-        self.buffers = [node for node in self._ready if node not in self.homes and node.op != "total"]
-        self.buffers = [node for node in self.buffers if node in loaded or node.op not in POINTWISE]
-
-    def _choose_stored(self, nodes: list[Node], results: Collection[Node]) -> set[Node]:
-        uses = Counter(arg for node in nodes for arg in set(node.args))
-        stored = {node.base for node in nodes if node.op == "view"} | set(results)
-        stored |= {node for node in nodes if node.op not in POINTWISE}
-        stored |= {arg for node in nodes for arg in node.args if arg.kind is Kind.SHARED and _kind_of(node) is Kind.ROW}
-        cost: dict[Node, int] = {}
-        for node in nodes:
-            if node not in stored:
-                ops = (1 if POINTWISE[node.op].cheap else MAX_REPEATED_OPS + 1) + sum(cost.get(a, 0) for a in node.args)
-                if ops > MAX_REPEATED_OPS and uses[node] > 1:
-                    stored.add(node)
-                else:
-                    cost[node] = ops
-        return {node for node in stored.intersection(nodes) if node.op not in ("view", "const")}
-
-    def _sources(self, nodes: Sequence[Node]) -> dict[Node, bool]:
-        """The stored and given values behind these, and whether each is read only at their own index."""
-        found: dict[Node, bool] = {}
-        for node in ancestors(nodes, self._stored | self._given):
-            if node.op == "view" and node not in self._given:
-                found[node.base] = False
-            elif node in self._stored or node in self._given:
-                found.setdefault(node, True)
-        return found
-
-    def _join(self, shape: Shape, kind: Kind, operands: Sequence[Node], axis: int | None = None) -> int:
-        sources, earliest = self._sources(operands), 0
-
-        def is_at_hand(node: Node, at: int) -> bool:
-            return sources[node] and node.op in POINTWISE and node.kind is kind and self._ready.get(node) == at
-
-        for node in sources.keys() & self._ready.keys():
-            earliest = max(earliest, self._ready[node] + (not is_at_hand(node, self._ready[node])))
-        fitting = [
-            at
-            for at, item in enumerate(self.passes)
-            if at >= earliest
-            and (item.shape, item.kind) == (shape, kind)
-            and (None in (axis, item.axis) or axis == item.axis)
-        ]
-        if not fitting:
-            self.passes.append(_Pass(shape, kind))
-        at = fitting[-1] if fitting else len(self.passes) - 1
-        self.passes[at].axis = self.passes[at].axis if axis is None else axis
-        self._reads += [(node, at, own) for node, own in sources.items() if not is_at_hand(node, at)]
-        return at
-
-    def _store(self, value: Node, target: Any, layout: Strides, kind: Kind | None = None) -> int:
-        operands = value.args if value is target or self.homes.get(value) == target else [value]
-        at = self._written[target] = self._join(value.shape, kind or value.kind, operands)
-        self.passes[at].stores.append(Store(value, target, layout))
-        return at
-
-    def _add(self, node: Node) -> None:
-        if node.op == "cat":
-            at = max([self._store(part, node, layout, node.kind) for part, layout in places_in(node)])
-        elif node.op in POINTWISE:
-            at = self._store(node, self.homes.get(node, node), Strides.dense(node.shape))
-            self.passes[at].own.add(node)
-        else:
-            at = self._join(node.args[0].shape, _kind_of(node), node.args, node.params)
-            self.passes[at].nodes.append(node)
-        self._ready[node] = at
-
-    def may_overwrite(self, entering: Node, key: Any) -> bool:
-        """Whether this result may go straight to where that value is."""
-        written = self._written[key]
-        return all(at < written or (at == written and own) for node, at, own in self._reads if node is entering)
 
     def emit(self, code: Code, memory: dict[Any, Value], valid: Value | None, terms: Value) -> None:
         """`memory` has the given values, the buffers, the totals and the keys. `terms` is room for `across`."""
         memory = memory | {node: memory[key] for node, key in self.homes.items()}
-        for item in self.passes:
-            _Loops(code, item, memory, {*self._ready, *self._given}, self._depths, self._vectors, valid, terms).emit()
+        for item in self.items:
+            _Loops(code, item, memory, self.in_memory(item), self._depths, self._vectors, valid, terms).emit()
 
     def terms_bytes(self) -> int:
-        sizes = [[node.size for node in item.nodes if node.op == "across"] for item in self.passes]
+        sizes = [[node.size for node in item.nodes if node.op == "across"] for item in self.items]
         register = self._vectors.register
         return max((4 * register * sum(size + register for size in own) for own in sizes), default=0)
-
-
-def _kind_of(node: Node) -> Kind:
-    """Of the pass that computes it."""
-    return Kind.ROW if node.op == "across" else node.kind
 
 
 def _flat(layout: Strides, index: Index) -> Any:
@@ -181,17 +64,17 @@ class _Loops:
     def __init__(
         self,
         code: Code,
-        item: _Pass,
+        item: Pass,
         memory: dict[Any, Value],
-        stored: Collection[Node],
+        in_memory: Collection[Node],
         depths: dict[Node, int],
         vectors: Vectors,
         valid: Value | None,
         terms: Value,
     ) -> None:
         self._code, self._item, self._memory, self._vectors, self._valid = code, item, memory, vectors, valid
-        self._in_memory, self._depths = set(stored) - item.own, depths
-        self._size, self._has_lanes = math.prod(item.shape), item.kind is Kind.ROW
+        self._in_memory, self._depths = in_memory, depths
+        self._size, self._has_lanes = math.prod(item.shape), item.domain is Kind.ROW
         # Without lanes of its own, a pass takes vectors along its last dimension.
         self._width = 1 if self._has_lanes or not item.shape else math.gcd(item.shape[-1], vectors.register)
         self._lanes = vectors.lanes if self._has_lanes else self._width
