@@ -13,7 +13,7 @@ OTHER_VENVS ?= $(VENV)-torch-
 # Bytecode is written at a module's first import, which spares pip the thousands that are never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-huge test-arm test-cuda test-torch test-install lint bench bench-packages
+.PHONY: demo test test-long test-huge test-arm test-c test-wasm test-cortex-m4 test-cuda test-torch test-install lint bench bench-packages
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
@@ -32,6 +32,17 @@ test-huge: $(VENV)/.installed-dev
 # It needs qemu-aarch64 and aarch64-linux-gnu-gcc: in Debian, qemu-user and gcc-aarch64-linux-gnu.
 test-arm: $(VENV)/.installed-dev
 	PYTHONPATH=benchmarks $(BIN)/python tests/emulated_arm.py
+
+# Every exported cell through gcc and clang, as C and as C++, and under their sanitizers.
+test-c: $(VENV)/.installed-dev
+	LONG=1 $(BIN)/python -m pytest -n 2 tests/test_export_c.py
+
+# Exported cells under Node, and under QEMU. Each names the packages that it lacks.
+# With SILERO="WEIGHTS AUDIO --expected FILE", the voice detector runs there too.
+test-wasm test-cortex-m4: test-%: $(VENV)/.installed-dev
+	PYTHONPATH=examples $(BIN)/python -c "import c_targets; c_targets.TARGETS['$*'].require()"
+	C_TARGET=$* $(BIN)/python -m pytest -n 2 tests/test_export_c.py
+	$(if $(SILERO),$(BIN)/python examples/voice_activity.py $(SILERO) --target $*)
 
 # The GPU tests on a CUDA device that is emulated in torch's CPU build. It needs a C++20 compiler, on Linux.
 test-cuda: $(VENV)/emulated_cuda.so
@@ -78,15 +89,17 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/tools.py
+	$(BIN)/python benchmarks/exported.py $(if $(RTNEURAL),--rtneural $(RTNEURAL))
 	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png
 	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))
 
 bench-packages: $(VENV)/.installed
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[packages]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[packages,jax,onnx]"
 	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/packages.txt
 	$(BIN)/python benchmarks/packages.py
 	$(BIN)/python benchmarks/package_loops.py
 	$(BIN)/python benchmarks/whole_models.py
+	$(BIN)/python benchmarks/states.py
 
 $(VENV)/emulated_cuda.so: tests/emulated_cuda.cpp $(VENV)/.installed-dev
 	torch=$$($(BIN)/python -c "import torch; print(torch.__path__[0])"); \

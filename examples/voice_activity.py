@@ -2,15 +2,20 @@
 
 The weights are silero_vad_16k.safetensors of the silero-vad package (MIT; github.com/snakers4/silero-vad).
 Every stream plays the same recording, but joins at its own time and stalls at random, as callers do.
+With --target, the whole step is exported as C instead, and runs one stream with no Python.
 """
 
 import argparse
+import subprocess
+import tempfile
 import time
 import wave
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
+from c_targets import HERE, TARGETS
 from torch import nn
 from tqdm import tqdm
 
@@ -47,6 +52,14 @@ class Network(nn.Module):
     def decide(self, h):
         return self.final_conv(h.relu()[:, :, None]).sigmoid().flatten()
 
+    def initial_state(self, n):
+        return tuple(self.conv1.bias.new_zeros(n, size) for size in (OVERLAP, 128, 128))
+
+    def forward(self, window, state):
+        before, *memory = state
+        h, c = self.lstm_cell(self.encode(torch.cat([before, window], 1)), tuple(memory))
+        return self.decide(h), (window[:, -OVERLAP:], h, c)
+
 
 def read_windows(path):
     with wave.open(str(path)) as file:
@@ -79,20 +92,39 @@ def listen(network, windows, streams):
     return speech
 
 
+def listen_in_c(network, windows, target, folder):
+    target.require()
+    anyrnn.export_c(network, windows[:2, None], folder, name="silero")
+    (folder / "audio.pcm").write_bytes((windows * 32768).short().numpy().tobytes())
+    subprocess.run([*target.build, "-I.", "silero.c", HERE / "listen.c", "-lm", "-o", "listen"], cwd=folder, check=True)
+    start = time.perf_counter()
+    printed = subprocess.run([*target.start, "./listen"], cwd=folder, check=True, stdout=subprocess.PIPE).stdout
+    print(
+        f"One stream, at {windows.numel() / RATE / (time.perf_counter() - start):,.0f} seconds of audio in each second"
+    )
+    return torch.tensor([float(line) for line in printed.split()])
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("weights", help="silero_vad_16k.safetensors")
     parser.add_argument("audio", help="a WAV file: mono, 16 bits, 16 kHz")
     parser.add_argument("--expected", help="a .npy file of the probabilities that the makers' model gives")
     parser.add_argument("--streams", type=int, default=500)
+    parser.add_argument("--target", choices=TARGETS, help="run it as C, built for this")
+    parser.add_argument("--folder", help="keep the C files here")
     args = parser.parse_args(argv)
     torch.manual_seed(0)
     network, windows = Network(), read_windows(args.audio)
     network.load_state_dict(safetensors.torch.load_file(args.weights))
-    start = time.perf_counter()
-    speech = listen(network, windows, args.streams)
-    speed = speech.numel() * WINDOW / RATE / (time.perf_counter() - start)
-    print(f"{args.streams} streams, at {speed:,.0f} seconds of audio in each second")
+    if args.target:
+        with tempfile.TemporaryDirectory() as folder:
+            speech = listen_in_c(network, windows, TARGETS[args.target], Path(args.folder or folder))
+    else:
+        start = time.perf_counter()
+        speech = listen(network, windows, args.streams)
+        speed = speech.numel() * WINDOW / RATE / (time.perf_counter() - start)
+        print(f"{args.streams} streams, at {speed:,.0f} seconds of audio in each second")
     print(f"{(speech > 0.5).float().mean():.0%} of the windows hold speech")
     if args.expected:
         difference = (speech - torch.from_numpy(np.load(args.expected))).abs().max()

@@ -90,6 +90,20 @@ class Stacked(Delta):
         return y, (first, second)
 
 
+class LowRank(Delta):
+    """An update of rank two, two queries for each head, and a learned read-out."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.read = nn.Parameter(torch.randn(sizes))
+
+    def forward(self, x, s):
+        q, k, v, g, _ = x
+        keys = torch.stack([q, k], 2)
+        s = s * g.exp()[..., None, None] + keys.mT @ torch.stack([v, v.sin()], 2)
+        return (einsum("bhgk,bhkv->bhgv", keys, s), einsum("bhkv,hkv->bh", s, self.read)), s
+
+
 class Smoother(Shaped):
     """A narrow state with a product, a function and an integer."""
 
@@ -118,6 +132,7 @@ SLICED = {
     "bonus": lambda: WithBonus(3, 37, 21),
     "momentum": lambda: Momentum(2, 19, 33),
     "stacked": lambda: Stacked(2, 33, 32),
+    "low rank": lambda: LowRank(3, 33, 21),
     "mamba-2": lambda: Mamba2(3, 19, 40),
     "mlstm": lambda: MLSTM(3, 33, 35),
     "mamba": lambda: Mamba(150, 16),

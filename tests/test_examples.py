@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 import wave
 
 import attention
@@ -65,6 +66,9 @@ def test_voice_activity(capsys, tmp_path):
     np.save(paths[2], expected)
     voice_activity.main([*paths[:2], "--expected", paths[2], "--streams", "7"])
     assert "Largest difference" in capsys.readouterr().out
+    if shutil.which("cc"):
+        voice_activity.main([*paths[:2], "--expected", paths[2], "--target", "native"])
+        assert "Largest difference" in capsys.readouterr().out
     np.save(paths[2], expected[::-1])
     with pytest.raises(SystemExit, match="more than 1e-5"):
         voice_activity.main([*paths[:2], "--expected", paths[2], "--streams", "7"])

@@ -1,4 +1,7 @@
-"""Cells as C, compiled and compared with the float64 loop. LONG=1 takes every case through every compiler."""
+"""Cells as C, compiled and compared with the float64 loop. LONG=1 takes every case through every compiler.
+
+C_TARGET names another machine to build most cases for.
+"""
 
 import ctypes
 import os
@@ -10,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from c_programs import COMPILER, NATIVE, SANITIZERS, WARNINGS, call, compare_in_c, run_program
+from c_targets import TARGETS
 from cells import Elman, LayerNormLSTM, Nested, Spiking, sequence
 from expressions import EDGES, EXPRESSIONS, NAMES
 from family_cells import FAMILIES
@@ -36,6 +40,8 @@ EVERY = [
 ]
 EVERY = [build for build in EVERY if build[0] and shutil.which(build[0])]
 BUILDS = EVERY if LONG else [NATIVE]
+if target := TARGETS.get(os.environ.get("C_TARGET")):
+    BUILDS = [(target.build, target.start)]
 
 
 def some(cases, share):

@@ -61,7 +61,7 @@ def test_only_the_contracts_names_are_public():
         return " ".join(name for name in dir(owner) if not name.startswith("_") and not hasattr(inherited, name))
 
     assert (
-        public(anyrnn) == "NotFusable Stateful cells check convert data explain export_onnx fold freeze fuse "
+        public(anyrnn) == "NotFusable Stateful cells check convert data explain export_c export_onnx fold freeze fuse "
         "generate nn report revert scan to_dense"
     )
     assert public(anyrnn.nn) == "GRU LSTM RNN Recurrent"
@@ -89,6 +89,7 @@ def test_only_the_contracts_names_are_public():
         "fuse",
         "report",
         "revert",
+        "export_c",
         "export_onnx",
     ]
     + [f"nn.{name}" for name in anyrnn.nn.__all__],

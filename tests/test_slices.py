@@ -120,6 +120,16 @@ def test_a_budget_gives_the_same(name):
     compare(cell, x, memory=200 * kept + 12 * state + 10_000, **random_flags(300, 2) | {"lengths": [300, 250]}, **CLOSE)
 
 
+@pytest.mark.parametrize("name", ["broadcast", "mamba"])
+def test_a_budget_on_keyed_events(name):
+    cell, keys, found = SLICED[name](), torch.randint(2, (300,)), []
+    x = each(torch.Tensor.requires_grad_, cell.inputs(300))
+    for options in ({"memory": "400kB"}, {"backend": "reference"}):
+        y = anyrnn.Stateful(cell, **options).step(x, keys=keys)
+        found.append([y, *torch.autograd.grad(y, x, y.detach().cos())])
+    each(assert_close, *found)
+
+
 def test_context_and_noise(launches):
     class Conditioned(Delta):
         def forward(self, x, s, context):

@@ -16,7 +16,7 @@ from anyrnn._compiler.hoist import Stage
 from anyrnn._compiler.ir import Kind, Node, Shape, StepGraph, ancestors
 from anyrnn._compiler.ops import FUNCTIONS, POINTWISE, REDUCTIONS
 from anyrnn._compiler.partition import Sweep, partition
-from anyrnn._compiler.slices import Carry, Label, Lowering, Sliced, Slicer
+from anyrnn._compiler.slices import Carry, Label, Lowering, Sliced, Slicer, is_sum_of_outer_products
 from anyrnn._compiler.time import constant_over_time, following
 from anyrnn._compiler.views import dense_strides
 from anyrnn._core.errors import NotFusable
@@ -193,7 +193,7 @@ def _is_spread(node: Node, depth: int = 4) -> bool:
     """As an outer product is: it follows element by element, in a few ops, from narrower values."""
     if node.op in POINTWISE and node.kind is Kind.ROW:
         return depth > 0 and all(_is_spread(arg, depth - 1) for arg in node.args)
-    return node.is_broadcast or node.op == "const" or node.kind is Kind.SHARED
+    return node.is_broadcast or is_sum_of_outer_products(node) or node.op == "const" or node.kind is Kind.SHARED
 
 
 def _strides_of(leaf: Node, size: int) -> list[int]:
@@ -283,7 +283,7 @@ class _Builder:
 
     def _stage_like(self, node: Node, first: int, loops: dict[int, set[Node]]) -> int | None:
         """A sliced one that takes this sum of a value as large as its state, though that has no carry."""
-        if node.op not in (*REDUCTIONS, "total") or first in self._groups:
+        if node.op not in (*REDUCTIONS, "total") or first in self._groups or is_sum_of_outer_products(node):
             return None
         for at, loop in loops.items():
             if node in loop:

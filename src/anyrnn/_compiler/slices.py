@@ -127,7 +127,11 @@ class Slicer:
         return found
 
     def arguments(self, node: Node, label: Label) -> list[Label] | None:
-        """The labels that they must have. Not for reductions."""
+        """The labels that they must have. A reduction must not be over a sliced axis."""
+        if node.op in REDUCTIONS:
+            dense, size = dense_strides(node.args[0].shape)[node.params], node.args[0].shape[node.params]
+            own = tuple(stride * size if stride >= dense else stride for stride in label)
+            return None if self.digits(Strides.dense(node.args[0].shape), own) is None else [own] * len(node.args)
         if node.op == "view":
             found = self.view_of(node, label)
             return found and [found[0]]
@@ -182,6 +186,11 @@ class Slicer:
         wanted = self.arguments(node, label)
         fits = wanted and all(self.labels.get(arg, each) == each for arg, each in zip(node.args, wanted))
         return (label, frozenset()) if fits else None
+
+
+def is_sum_of_outer_products(node: Node) -> bool:
+    """As an update of low rank is. It is wider than its factors."""
+    return node.op == "dot" and all(arg.is_broadcast and arg.base.size < node.size for arg in node.args)
 
 
 def _in_view(layout: Strides, stride: int, count: int) -> int:
@@ -250,7 +259,7 @@ class Lowering:
     def _is_worth_computing(self, node: Node, label: Label) -> bool:
         """Not if most of what it is taken from would go unused."""
         base, slicer = node.base, self._slicer
-        if not self._may_compute(base) or (base.op not in POINTWISE and base.op != "cat"):
+        if not self._may_compute(base) or not (base.op in (*POINTWISE, "cat") or is_sum_of_outer_products(base)):
             return False
         if node.op != "view":
             return slicer.arguments(node, label) is not None
@@ -274,7 +283,7 @@ class Lowering:
     def _computed(self, node: Node, label: Label) -> Node:
         graph, slicer = self._graph, self._slicer
         if node.op in REDUCTIONS:
-            return self._reduced(node)
+            return self._reduced(node, None if node in slicer.labels else (slicer.arguments(node, label) or [()])[0])
         if node.op in ("matmul", "outer"):
             return self._product(node)
         if node.op == "view":
@@ -290,10 +299,10 @@ class Lowering:
             return graph.cast(args[0], node.dtype)
         return graph.pointwise(node.op, *args)
 
-    def _reduced(self, node: Node, args: Sequence[Node] = ()) -> Node:
+    def _reduced(self, node: Node, label: Label | None = None, args: Sequence[Node] = ()) -> Node:
         """Over what a slice has of that dimension."""
         graph, slicer = self._graph, self._slicer
-        label = slicer.reduced.get(node, ())
+        label = slicer.reduced.get(node, ()) if label is None else label
         args, shape = args or [self.value(arg, label) for arg in node.args], slicer.shape_of(node.args[0].shape, label)
         if shape[node.params] > 1:
             axis = sum(size > 1 for size in shape[: node.params])
@@ -339,7 +348,7 @@ class Lowering:
             terms = [term for term in map(self._lane_terms, node.args) if term is not None]
             if len(terms) == len(node.args):
                 is_sum = node.op == "sum"
-                self._terms[node] = self._reduced(node, terms) if is_sum else self._graph.pointwise(node.op, *terms)
+                self._terms[node] = self._reduced(node, None, terms) if is_sum else self._graph.pointwise(node.op, *terms)
         return self._terms.get(node)
 
     def _across(self, terms: Node) -> Node:

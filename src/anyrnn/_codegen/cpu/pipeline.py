@@ -10,7 +10,7 @@ from anyrnn._batch.layout import Layout
 from anyrnn._batch.operands import Operands
 from anyrnn._batch.tokens import blocks_of
 from anyrnn._codegen.backend import Gradients, Sums, Tape, Upstream, Weights
-from anyrnn._codegen.cpu import memory
+from anyrnn._codegen.cpu import memory, threads
 from anyrnn._codegen.cpu.lanes.launch import Ends, LaneKernel
 from anyrnn._codegen.cpu.lanes.tile import choose_sizes, may_contract
 from anyrnn._codegen.cpu.pointwise import SUPPORT
@@ -50,6 +50,7 @@ class _Shared:
 
 class PipelineRunner:
     name = "fused"
+    free_tokens = 0
 
     def __init__(self, program: Program) -> None:
         """Raises `NotFusable` if its state has no slices, or if they would not repay."""
@@ -68,7 +69,6 @@ class PipelineRunner:
             node for part in parts for node in (part.work.nodes if isinstance(part.work, Stage) else []) + part.gives
         ]
         self._token_bytes = sum(node.nbytes for node in passed if node.kind is Kind.ROW and node.op != "view")
-        self.free_tokens = CpuRunner.free_tokens if len(pipeline.forward.parts) == 1 else 0
 
     def stages(self, sweep: Sweep) -> Stages:
         if sweep not in self._stages:
@@ -131,9 +131,12 @@ class PipelineRunner:
         return checkpoints + sum(node.nbytes for node in self.pipeline.saved)
 
     def tape_costs(self) -> tuple[int, int]:
-        """A band may have a single row."""
+        """A band may have a single row. Each worker may have a copy of what the slices add up."""
+        sliced = [part.work for part in self.pipeline.forward.parts + self._backward.parts if isinstance(part.work, Sliced)]
+        partial = sum(port.base.nbytes for work in sliced for _, port in work.outputs if port.partial)
+        copies = partial * workers if (workers := threads.available()) > 1 else 0
         kept = sum(kernel.band_bytes // kernel.tile.chunk + 1 for kernel in self._lane_kernels())
-        return kept + self._token_bytes + 16 * len(self.pipeline.groups), 0
+        return kept + copies + self._token_bytes + 16 * len(self.pipeline.groups), 0
 
     @property
     def row_bytes(self) -> int:

@@ -42,10 +42,15 @@ def bmm(out: Result, left: Traced, right: Traced) -> Traced:
         return _within_rows(left, right)
     if left.axis is None and right.axis is None and Kind.SUMMED in (left.node.kind, right.node.kind):
         raise NotFusable(MIXES_ROWS)
+    has_vectors = 1 in (left.full_shape[2], *out.shape[1:])
+    if out.shape[0] > 1 and has_vectors and any(of_rows) and Kind.SUMMED not in (left.node.kind, right.node.kind):
+        # A vector of weights for each head is no matrix, and so the heads stay one value.
+        factors = left.reshape((*left.full_shape, 1)), right.reshape((out.shape[0], 1, *right.full_shape[1:]))
+        return (factors[0] * factors[1]).reduce("sum", [2]).reshape(out.shape)
     heads = []
     for head in range(out.shape[0]):
-        factors = [side.slice(0, head, head + 1).reshape(side.full_shape[1:]) for side in (left, right)]
-        heads.append(factors[0].mm(factors[1]).reshape((1, *out.shape[1:])))
+        own = [side.slice(0, head, head + 1).reshape(side.full_shape[1:]) for side in (left, right)]
+        heads.append(own[0].mm(own[1]).reshape((1, *out.shape[1:])))
     return cat(heads, 0)
 
 
