@@ -20,6 +20,7 @@ from workloads import LayerNormLSTM
 import anyrnn
 
 SAMPLES, BLOCK = 64 * 256, 64
+CHECKED_STEPS = 40  # a chaotic cell soon amplifies its rounding
 
 IN_BLOCKS = """
 #include "cell.c"
@@ -97,8 +98,8 @@ def audio(width, checkout, folder, compiler, seconds):
     libraries, lstm = {"anyrnn": build(folder, "ours.cpp", compiler)}, cell.lstm
     weights = lstm.weight_ih.T, lstm.weight_hh.T, lstm.bias_ih + lstm.bias_hh, cell.head.weight, cell.head.bias
     weights = torch.cat([weight.flatten() for weight in weights])
-    for backend, include in (("xsimd", "xsimd/include"), ("Eigen", "Eigen")):
-        flags = f"-DRTNEURAL_USE_{backend.upper()}=1", "-DRTNEURAL_DEFAULT_ALIGNMENT=64", f"-I{checkout}"
+    for backend, include, alignment in (("xsimd", "xsimd/include", 64), ("Eigen", "Eigen", 32)):
+        flags = f"-DRTNEURAL_USE_{backend.upper()}=1", f"-DRTNEURAL_DEFAULT_ALIGNMENT={alignment}", f"-I{checkout}"
         libraries[backend] = build(folder, "theirs.cpp", compiler, "-w", *flags, f"-I{checkout}/modules/{include}")
         libraries[backend].set_weights(*addresses(weights))
     y, exact = torch.empty_like(x), in_float64(cell, x)
@@ -157,7 +158,7 @@ def beside_scan(name, folder, compiler, seconds):
         library.cell_run(state, len(y), *addresses(*given, y))
 
     exported()
-    require_same(name, [y], [exact], 1e-5)
+    require_same(name, [y[:CHECKED_STEPS]], [exact[:CHECKED_STEPS]], 0)
     ours, theirs = take_turns(
         {"C": exported, "scan": lambda: anyrnn.scan(frozen, x, context=context)}, seconds
     ).values()

@@ -42,14 +42,14 @@ class Wide(nn.Module):
         return (h * self.gain + x[:, :1]).tanh()
 
 
-class Normalised(Wide):
+class Coupled(Wide):
     def forward(self, x, h):
-        return nn.functional.normalize(super().forward(x, h))
+        return super().forward(x, h - h.mean(1, keepdim=True) / 2)
 
 
-@pytest.mark.parametrize("cell_type", [Wide, Normalised])
+@pytest.mark.parametrize("cell_type", [Wide, Coupled])
 def test_a_state_of_megabytes_fuses(cell_type):
-    compare(cell_type(2_100_001), X, tolerance=1e-4)
+    compare(cell_type(2_100_001), X)
 
 
 def test_state_with_too_many_tensors_for_a_header_is_not_saved(tmp_path, monkeypatch):

@@ -63,7 +63,7 @@ def test_flags_reach_every_cell_and_context_those_that_take_it(backend, reverse,
 
 
 def test_memory_is_shared_among_the_cells():
-    rnn, x = Recurrent([Elman(3, 3), Elman(3, 3)]), torch.randn(900, 5, 3)
+    rnn, x = Recurrent([Elman(9, 9), Elman(9, 9)]), torch.randn(900, 5, 9)
     with pytest.raises(ValueError, match=r"memory must be at least (\d+) bytes.*but is 100;") as caught:
         rnn(x, memory=100)
     least = int(str(caught.value).split()[5])

@@ -75,7 +75,7 @@ def test_weights_that_a_closure_holds_and_that_are_mapped(launches):
     def run(weight, x, backend):
         return anyrnn.scan(lambda x, h: torch.tanh(x + h @ weight), x, x[0].cos(), lengths=[4, 2], backend=backend)[0]
 
-    weights, x = torch.randn(3, 5, 5) / 2, torch.randn(3, 4, 2, 5)
+    weights, x = torch.randn(3, 7, 7) / 2, torch.randn(3, 4, 2, 7)
     for transform in (
         lambda run: func.vmap(run)(weights, x),
         lambda run: func.vmap(func.jacrev(run), (None, 0))(weights[0], x),

@@ -13,11 +13,12 @@ import torch
 
 from anyrnn._compiler.ir import Check, Kind, Node, TorchCall
 from anyrnn._compiler.ops import POINTWISE, READ_DENSELY, Linear, linearity
-from anyrnn._compiler.sizes import Size, Undecided
-from anyrnn._compiler.views import Strides, squeeze
+from anyrnn._compiler.sizes import Size, Undecided, count_extents
+from anyrnn._compiler.views import Strides, dense_strides, squeeze
 from anyrnn._core.errors import NotFusable
 
 MAX_NODES = 5000
+MAX_TERMS, PIECE_TERMS = 1 << 14, 1 << 10
 
 
 class Graph:
@@ -173,8 +174,27 @@ class Graph:
         return self.add("cat", parts, outer, shape, parts[0].dtype, kind)
 
     def reduce(self, op: str, axis: int, *args: Node) -> Node:
-        shape = args[0].shape
+        shape, length = args[0].shape, args[0].shape[axis]
+        is_float_sum = op in ("sum", "dot") and args[0].dtype is torch.float32 and result_kind(op, args) is Kind.ROW
+        if is_float_sum and not count_extents(shape) and length > MAX_TERMS:
+            return self._sum_in_pieces(op, axis, args)
         return self.add(op, args, axis, shape[:axis] + shape[axis + 1 :], args[0].dtype)
+
+    def _sum_in_pieces(self, op: str, axis: int, args: Sequence[Node]) -> Node:
+        """A kernel adds terms one by one, and its error would grow with their number."""
+        shape, strides = args[0].shape, dense_strides(args[0].shape)
+
+        def summed(pieces: int, terms: int, first: int) -> Node:
+            sizes = (*shape[:axis], pieces, terms, *shape[axis + 1 :])
+            steps = (*strides[:axis], terms * strides[axis], *strides[axis:])
+            parts = [self.view(arg, Strides(sizes, steps, first * strides[axis])) for arg in args]
+            if terms == 1:
+                return self.pointwise("mul", *parts) if op == "dot" else parts[0]
+            return self.reduce(op, axis + (pieces > 1), *parts)
+
+        pieces, rest = divmod(shape[axis], PIECE_TERMS)
+        total = self.reduce("sum", axis, summed(pieces, PIECE_TERMS, 0))
+        return self.pointwise("add", total, summed(1, rest, pieces * PIECE_TERMS)) if rest else total
 
     def reduce_all(self, op: str, node: Node) -> Node:
         return self.reduce(op, 0, self.reshape(node, (node.size,))) if node.shape else node

@@ -102,7 +102,7 @@ class Kernel:
         self._tape_places, self._launch_places = (
             [job.places.get(key, -1) for key in keys] for keys in (_TAPE_KEYS, _LAUNCH_KEYS)
         )
-        if not self.schedule.extents:
+        if not self.schedule.extents and not self._forward.extents:
             self._set_sizes(FIXED)
 
     def at(self, extents: Extents) -> "Kernel":
