@@ -12,6 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from anyrnn._codegen.cpu import memory, plan, runner
+from anyrnn._compiler import pipeline
 from anyrnn._run import lookup
 from anyrnn._trace import cache as trace_cache
 
@@ -83,6 +84,12 @@ def _strict_kernels(monkeypatch):
     monkeypatch.setattr(runner, "WORK_PER_WORKER", 1)
     monkeypatch.setattr(plan, "MIN_WAKINGS_SAVED", 0)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    """Even a state of a few thousand numbers is worth several stages."""
+    monkeypatch.setattr(pipeline, "LARGE_FOR_STAGES", 0)
 
 
 @pytest.fixture

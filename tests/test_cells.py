@@ -215,9 +215,11 @@ def test_a_linear_cell_follows_its_equations(name):
 
 
 @pytest.mark.parametrize("name", ["MambaCell", "GatedDeltaCell", "MLSTMCell"])
-def test_a_large_cell_runs_in_slices(name):
+def test_a_large_cell_runs_in_slices(name, small_slices):
     cell, x = getattr(cells, name)(5, 135, **({"num_heads": 3} if name in WITH_HEADS else {})), torch.randn(9, 3, 5)
     compare(cell, x, **random_flags(9, 3))
+    y, _ = anyrnn.scan(cell, x)
+    assert_same_training(cell, y, by_hand(cell, x))
     assert "in slices" in str(anyrnn.explain(cell, x))
 
 

@@ -106,14 +106,14 @@ def test_families(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", list(SLICED) if LONG else ["momentum", "mlstm", "mamba", "smoother"])
-def test_large_and_small_states(name, tmp_path):
+def test_large_and_small_states(name, tmp_path, small_slices):
     cell = SLICED[name]()
     compare_in_c(cell, cell.inputs(40, 2), tmp_path, builds=BUILDS, tolerance=2e-5)
     assert ("tile after tile" in (tmp_path / "cell.h").read_text()) == (name not in ("biquad", "smoother"))
 
 
 @pytest.mark.parametrize("seed", range(30 if LONG else 1))
-def test_random_slices(seed, tmp_path, monkeypatch):
+def test_random_slices(seed, tmp_path, monkeypatch, small_slices):
     monkeypatch.setattr(pipeline, "LARGE", 1)
     cell = RandomSliced(random.Random(seed))
     compare_in_c(cell, cell.inputs(9, 2), tmp_path, builds=[BUILDS[seed % len(BUILDS)]], tolerance=2e-5)

@@ -24,7 +24,7 @@ kinds = pytest.mark.parametrize("name", ["broadcast", "mlstm", "mamba", "smoothe
 
 
 @pytest.fixture(autouse=True)
-def launches(monkeypatch):
+def launches(monkeypatch, small_slices):
     """The workers of each launch of a sliced kernel."""
     seen, plan = [], launch.LaneKernel.plan
     monkeypatch.setattr(launch.LaneKernel, "plan", lambda *args: seen.append((made := plan(*args)).workers) or made)

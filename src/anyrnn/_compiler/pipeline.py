@@ -14,18 +14,19 @@ from typing import NamedTuple
 
 from anyrnn._compiler.hoist import Stage
 from anyrnn._compiler.ir import Kind, Node, Shape, StepGraph, ancestors
-from anyrnn._compiler.ops import FUNCTIONS, POINTWISE, REDUCTIONS
+from anyrnn._compiler.ops import FUNCTIONS, POINTWISE, READ_DENSELY, REDUCTIONS
 from anyrnn._compiler.partition import Sweep, partition
 from anyrnn._compiler.slices import Carry, Label, Lowering, Sliced, Slicer, is_sum_of_outer_products
 from anyrnn._compiler.time import constant_over_time, following
 from anyrnn._compiler.views import dense_strides
 from anyrnn._core.errors import NotFusable
 
-# A group with fewer elements in a row stays in the first-level cache as it is.
-LARGE = 2048
+# A group with fewer elements in a row stays in the first-level cache as it is. Several stages need the second size.
+LARGE, LARGE_FOR_STAGES = 2048, 8192
 # Of the scalar ops in a step whose lanes are rows. A function such as tanh counts as many.
 MAX_NARROW_OPS, FUNCTION_OPS = 96, 12
 MIN_LANES, MAX_AXES = 8, 4
+MAX_KERNEL_PRODUCT = 1 << 19
 
 Runs = Callable[[Node], bool]
 
@@ -70,6 +71,8 @@ class Pipeline:
 
         # Backward reads what forward has computed outside the slices anyway, or passed on from them.
         first = self._stages(forward, (), ())
+        if len(first.parts) > 1 and not self.is_narrow and 2 * self._widest < LARGE_FOR_STAGES:
+            raise NotFusable("its state is too small to repay several stages")
         computed = {node for part in first.parts for node in (*part.gives, *_outside_slices(part))}
         worth_keeping = {node.base for node in forward.tape} | first.reads()
         kept = {node for node in computed & worth_keeping if node.kind is Kind.ROW and node.op not in ("view", "const")}
@@ -90,7 +93,7 @@ class Pipeline:
                 if self.is_narrow
                 else [own, *groups]
             )
-        stages = _Builder(sweep, self._carry, groups, set(given), self._runs, self.is_narrow).build(more)
+        stages = _Builder(sweep, self._carry, groups, set(given), self._runs, self.is_narrow, self._widest).build(more)
         passed = [node for part in stages.parts for node in (*part.reads, *part.gives)]
         passed += [node for part in stages.parts if part.group is None for node in _outside_slices(part)]
         if not self.is_narrow and any(node.kind is Kind.ROW and node.size > self._widest for node in passed):
@@ -215,9 +218,17 @@ class _Builder:
     """Stage `2 * k + 1` is that of group `k`, and the even ones are torch's."""
 
     def __init__(
-        self, sweep: Sweep, state: Carry, groups: list[Group], given: set[Node], runs: Runs, is_narrow: bool
+        self,
+        sweep: Sweep,
+        state: Carry,
+        groups: list[Group],
+        given: set[Node],
+        runs: Runs,
+        is_narrow: bool,
+        widest: int,
     ) -> None:
         self._sweep, self._given, self._runs, self._is_narrow = sweep, given, runs, is_narrow
+        self._widest = widest
         self._groups = {2 * at + 1: group for at, group in enumerate(groups)}
         self._carries = {at: _of(sweep.carry, group) for at, group in self._groups.items()}
         recomputed = [at for at, group in self._groups.items() if sweep.backward and group.sizes is not None]
@@ -270,8 +281,9 @@ class _Builder:
             elif at in self._slicers:
                 at += not self._slicers[at].accept(node)
             elif at in self._groups and node not in loops[at]:
-                most = sum(entering.size for entering, _ in self._carries[at].values())
-                at += not (self._runs(node) and node.op not in ("matmul", "outer") and node.size <= most)
+                at += not self._suits_loop(node)
+            if at + 1 in self._groups and at + 1 not in self._slicers and node.op in READ_DENSELY:
+                at += self._suits_loop(node)
             self._stage[node] = at
         for at, nodes in leaving.items():
             slicer, pairs = self._slicers.get(at), [*self._carries[at].values(), *self._states[at].values()]
@@ -280,6 +292,12 @@ class _Builder:
                 slicer and any(slicer.labels.get(new, slicer.labels[old]) != slicer.labels[old] for old, new in pairs)
             ):
                 raise NotFusable("the slices of its state depend on each other")
+
+    def _suits_loop(self, node: Node) -> bool:
+        """The ordinary kernel spares it a pass through memory. Torch has all threads for a large product."""
+        if node.op in ("matmul", "outer"):
+            return self._runs(node) and math.prod(node.params) <= MAX_KERNEL_PRODUCT
+        return self._runs(node) and max(value.size for value in (node, *node.args)) <= self._widest
 
     def _stage_like(self, node: Node, first: int, loops: dict[int, set[Node]]) -> int | None:
         """A sliced one that takes this sum of a value as large as its state, though that has no carry."""

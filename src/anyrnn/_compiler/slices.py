@@ -348,7 +348,9 @@ class Lowering:
             terms = [term for term in map(self._lane_terms, node.args) if term is not None]
             if len(terms) == len(node.args):
                 is_sum = node.op == "sum"
-                self._terms[node] = self._reduced(node, None, terms) if is_sum else self._graph.pointwise(node.op, *terms)
+                self._terms[node] = (
+                    self._reduced(node, None, terms) if is_sum else self._graph.pointwise(node.op, *terms)
+                )
         return self._terms.get(node)
 
     def _across(self, terms: Node) -> Node:

@@ -132,7 +132,9 @@ class PipelineRunner:
 
     def tape_costs(self) -> tuple[int, int]:
         """A band may have a single row. Each worker may have a copy of what the slices add up."""
-        sliced = [part.work for part in self.pipeline.forward.parts + self._backward.parts if isinstance(part.work, Sliced)]
+        sliced = [
+            part.work for part in self.pipeline.forward.parts + self._backward.parts if isinstance(part.work, Sliced)
+        ]
         partial = sum(port.base.nbytes for work in sliced for _, port in work.outputs if port.partial)
         copies = partial * workers if (workers := threads.available()) > 1 else 0
         kept = sum(kernel.band_bytes // kernel.tile.chunk + 1 for kernel in self._lane_kernels())

@@ -135,11 +135,9 @@ class LaneKernel:
                 arguments.given(("read", at), values[port.base], layout.shape, port.base)
         self._add_ends(arguments, layout.rows, ends)
         copies = self._add_outputs(arguments, plan, results)
-        totals = [
-            torch.zeros(plan.workers, port.base.size, dtype=torch.float64, device=memory.CPU)
-            for _, port in tile.sliced.totals
-        ]
-        arguments.update({("total", at): total.data_ptr() for at, total in enumerate(totals)})
+        totals = np.zeros((plan.workers, sum(tile.total_sizes)))
+        starts = itertools.accumulate((8 * size for size in tile.total_sizes[:-1]), initial=totals.ctypes.data)
+        arguments.update({("total", at): start for at, start in enumerate(starts)})
         if tape is not None and (tile.again or not self._backward):
             nbytes = tile.tiles[0] * tile.tiles[1] * (tile.state_bytes if self._backward else tile.carry_bytes)
             arguments.whole("tape", tape, plan.checkpoints * nbytes, torch.uint8)
@@ -156,10 +154,8 @@ class LaneKernel:
                 self._run(plan.workers, arguments.address)
         for result, parts in copies:
             torch.sum(parts, 0, out=result)
-        return {
-            port.base: total.sum(0).float().view(port.base.shape)
-            for (_, port), total in zip(tile.sliced.totals, totals)
-        }
+        sums = torch.from_numpy(totals.sum(0)).float().split_with_sizes(tile.total_sizes) if totals.size else ()
+        return {port.base: total.view(port.base.shape) for (_, port), total in zip(tile.sliced.totals, sums)}
 
     def _add_layout(self, arguments: Arguments, layout: Layout, plan: Plan) -> bool:
         is_grid = isinstance(layout, Grid)

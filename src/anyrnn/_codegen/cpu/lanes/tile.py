@@ -56,6 +56,7 @@ class Tile:
         self.carry, self.carry_bytes = self._slots(sliced.carry)
         self.state, self.state_bytes = self._slots(sliced.state)
         self.totals = list(dict.fromkeys(node for node, _ in sliced.totals))
+        self.total_sizes = [port.base.size for _, port in sliced.totals]
         results = {("output", at): node for at, (node, _) in enumerate(sliced.outputs)}
         results |= {("carry", at): leaving for at, (_, leaving, _) in sliced.carry.items()}
         given = {*sliced.reads, *(entering for entering, _, _ in sliced.carry.values())}

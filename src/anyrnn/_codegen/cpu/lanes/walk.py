@@ -251,7 +251,7 @@ class _Walk:
         with self._members() as (lane, _, _):
             for at, (node, port) in enumerate(tile.sliced.totals):
                 inside = self._scratch + (lane * 4 + tile.places["buffer", node])
-                total = self._job.pointer(("total", at)) + self._worker * (8 * port.base.size)
+                total = self._job.pointer(("total", at)) + self._worker * (8 * sum(tile.total_sizes))
                 self._move(ADD_WIDE, node, port, inside, total)
 
     def _pass_back(self, slot: Value, lane: Value, row: Value, step: Value, left: Value) -> None:
