@@ -9,11 +9,15 @@ TRITON = "triton==3.6.0; sys_platform == 'linux'"
 OTHER_TORCHES ?= 2.11.0 2.14.1
 TORCH_INDEX ?=
 OTHER_VENVS ?= $(VENV)-torch-
+# Those that torch 2.11 to 2.14 pin.
+TRITONS ?= 3.6.0 3.7.1 3.8.0
+WINDOWS ?= $(VENV)-windows
+WINDOWS_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,platforms scan keys serving slices fuse nn))
 
 # Bytecode is written at a module's first import, which spares pip the thousands that are never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-huge test-arm test-c test-wasm test-cortex-m4 test-cuda test-torch test-install lint bench bench-packages
+.PHONY: demo test test-long test-huge test-arm test-c test-wasm test-cortex-m4 test-cuda test-torch test-triton test-windows test-install lint bench bench-packages
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
@@ -56,6 +60,22 @@ test-torch-%:
 	$(OTHER_VENVS)$*/bin/pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) torch==$*
 	$(OTHER_VENVS)$*/bin/pip install --quiet torch==$* --editable ".[dev]"
 	$(OTHER_VENVS)$*/bin/python -m pytest -n 2 --dist loadfile
+
+test-triton: $(addprefix test-triton-,$(TRITONS))
+
+test-triton-%: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/triton-$* triton==$*
+	PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -m pytest -n 2 tests/test_gpu_compiling.py
+
+# Python and the wheels for Windows, under Wine. It needs wine, and micromamba to fetch that Python.
+test-windows: export WINEPREFIX = $(abspath $(WINDOWS))/wine
+test-windows: export WINEDEBUG = -all
+test-windows:
+	test -d $(WINDOWS) || micromamba create --yes --quiet --prefix $(abspath $(WINDOWS)) --platform win-64 -c conda-forge python=3.11
+	wine winecfg -v win10
+	wine $(WINDOWS)/python.exe -m ensurepip
+	wine $(WINDOWS)/python.exe -m pip install --quiet $(TORCH) --editable . hypothesis pandas pyarrow pytest
+	wine $(WINDOWS)/python.exe -m pytest $(WINDOWS_TESTS)
 
 # Installs the last commit outside the checkout, from a wheel and then from a git URL, and runs the demo from each.
 test-install:

@@ -27,6 +27,7 @@ settings.load_profile("seeded")
 
 # Triton's interpreter is slow. Of the cases that a test shares with the other backends, it takes one in so many.
 TRITON_SHARE = 4
+collect_ignore_glob = [] if gpu.HAS_TRITON else ["test_gpu_*"]
 
 
 def pytest_addoption(parser):
@@ -40,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         names = [value for value in params.values() if isinstance(value, str)]
         shared = "triton" in names and not item.path.name.startswith("test_gpu")
-        return shared and next(turns[item.path, item.originalname]) % TRITON_SHARE
+        return shared and (not gpu.HAS_TRITON or next(turns[item.path, item.originalname]) % TRITON_SHARE)
 
     if not config.getoption("--all-on-triton"):
         items[:] = itertools.filterfalse(is_left_out, items)

@@ -4,6 +4,7 @@ The interpreter runs a program's threads as one, so it would not show a missing 
 """
 
 import contextlib
+import importlib.util
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 import anyrnn
 from anyrnn._cell.replica import replicate
 
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 if DEVICE.type == "cuda":  # the tests' tolerances are those of float32, forward and backward
     torch.backends.cudnn.allow_tf32 = False
@@ -68,6 +70,9 @@ class Watch:
 @contextlib.contextmanager
 def watched():
     """Gives the list of the kernels launched. Memory that should not be read before it is written starts as NaN."""
+    if not HAS_TRITON:
+        yield []
+        return
     from triton.runtime.interpreter import interpreter_builder as builder
 
     from anyrnn._codegen.triton import jit, launch

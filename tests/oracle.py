@@ -16,8 +16,8 @@ from anyrnn._run.arguments import read_call
 from anyrnn._run.execute import run
 from anyrnn._scan import as_given
 
-BACKENDS = ["fused", "staged", "reference", "triton"]
-COMPILED = ["fused", "staged", "triton"]
+BACKENDS = ["fused", "staged", "reference"] + ["triton"] * gpu.HAS_TRITON
+COMPILED = ["fused", "staged"] + ["triton"] * gpu.HAS_TRITON
 
 
 def scan(cell, x, state=None, *, backend, **options):
@@ -183,7 +183,8 @@ def random_flags(steps, rows):
 def python(source, env=None, timeout=180):
     """Runs a program in a new process, with the tests' helpers at hand, and gives what it printed."""
     folders = [Path(__file__).parent, Path(__file__).parent.parent / "benchmarks"]
-    env = {**(env or os.environ), "PYTHONPATH": os.pathsep.join(map(str, folders))}
+    env = {**(env or os.environ)}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [*map(str, folders), env.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],
         capture_output=True,

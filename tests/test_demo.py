@@ -51,14 +51,21 @@ def test_an_unusable_file_gets_one_line(tmp_path, content, message):
     assert str(path) in done.stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(tmp_path, encoding, line_end):
     (tmp_path / "a").write_bytes(TEXT.replace("\n", line_end).encode(encoding))
     assert text.read_documents([str(tmp_path / "a")]) == [TEXT.encode()]
 
 
-@pytest.mark.parametrize("content", [b"a", "こんにちは、世界。".encode("shift_jis") * 9])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_another_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "a").write_bytes(TEXT.encode(encoding))
+    with pytest.raises(text.UnusableText, match="is not UTF-8"):
+        text.read_documents([str(tmp_path / "a")])
+
+
+@pytest.mark.parametrize("content", [b"a", "こんにちは、世界。".encode() * 9])
 def test_tiny_and_foreign_files(tmp_path, capsys, content, monkeypatch):
     monkeypatch.setattr(train, "SAMPLE_BYTES", 5)
     (tmp_path / "a").write_bytes(content)

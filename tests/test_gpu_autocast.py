@@ -14,7 +14,8 @@ from torch import nn
 from ways_in import ALL, _no_whole_tape_under_a_budget, example  # noqa: F401
 
 import anyrnn
-from anyrnn._run import route
+from anyrnn._codegen.triton import ops
+from anyrnn._run import execute, route
 
 pytestmark = pytest.mark.gpu
 
@@ -71,7 +72,7 @@ def test_each_way_in(kind, dtype, tolerance, launched):
 @pytest.mark.parametrize("layer_type", [anyrnn.nn.LSTM, anyrnn.nn.GRU, anyrnn.nn.RNN])
 def test_layers(layer_type, packs, flags, launched, monkeypatch):
     if packs:
-        monkeypatch.setattr(route, "MAX_LOOP_WEIGHTS", 0)
+        monkeypatch.setattr(route, "GPU_WIDEST", 0)
     layer, x, found = layer_type(3, 5, 2, bidirectional=True), torch.randn(4, 6, 3), []
     flags = {name: value for name, value in random_flags(4, 6).items() if name in flags}
     flags["lengths"][0] = 0
@@ -80,12 +81,20 @@ def test_layers(layer_type, packs, flags, launched, monkeypatch):
         own, hx = copy.deepcopy(layer).to(*place), state.to(*place).requires_grad_()
         with torch.autocast("cuda"):
             results = tensors(own(x.to(*place), tuple(hx) if layer.mode == "LSTM" else hx[0], **flags))
+        assert place != (DEVICE,) or {leaf.dtype for leaf in results} == {torch.float16}
         torch.manual_seed(1)
         upstream = [torch.randn(leaf.shape).to(leaf.device) for leaf in results]
         found.append(moved(results + gradients(results, upstream, [hx, *own.parameters()]), "cpu"))
     for ours, theirs in zip(*found, strict=True):
         assert_close(ours, theirs, tolerance=0.01)
     assert bool(launched) != packs
+
+
+def test_a_layer_whose_kernels_fail_is_packed(captures, monkeypatch):
+    monkeypatch.setitem(ops._FLOATS, "tanh", "tl.no_such({0})")
+    monkeypatch.setattr(execute, "run_reference", None)
+    layer, x = anyrnn.nn.GRU(3, 5).to(DEVICE), torch.randn(4, 2, 3, device=DEVICE)
+    assert_close(layer(x, lengths=[4, 2])[0][:2], layer(x)[0][:2])
 
 
 def test_a_scaler_skips_an_overflow_and_then_trains():

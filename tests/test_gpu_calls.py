@@ -15,8 +15,9 @@ from torch import nn
 
 import anyrnn
 from anyrnn._batch import flags as flag_reading
-from anyrnn._batch.layout import DeviceGrid
-from anyrnn._codegen.triton import ops
+from anyrnn._batch.layout import DeviceGrid, Ragged
+from anyrnn._codegen.triton import interpreter, jit, ops
+from anyrnn._codegen.triton.runner import TritonRunner
 from anyrnn._nn import layers
 from anyrnn._run import route
 
@@ -45,6 +46,23 @@ def test_faulty_kernels_are_never_used(wrong, reason, as_on_a_gpu, captures, mon
     for backend in ("fused", "triton"):
         with pytest.raises(anyrnn.NotFusable, match=reason):
             anyrnn.scan(cell, x, backend=backend)
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_the_check_reaches_a_second_program_and_ragged_input(is_ragged, as_on_a_gpu, captures, monkeypatch):
+    seen, forward = [], TritonRunner.forward
+    monkeypatch.setattr(TritonRunner, "forward", lambda *args: seen.append(args[:2]) or forward(*args))
+    rnn, x = anyrnn.Stateful(Elman().to(DEVICE)), torch.randn(3, 3, device=DEVICE)
+    rnn.step(x, keys=[1, 2, 1]) if is_ragged else rnn(x[:, None])
+    (runner, trial), (_, call) = seen[0], seen[-1]
+    assert isinstance(trial, Ragged) == isinstance(call, Ragged) == is_ragged
+    assert trial.rows > runner.plan(runner._forward).loop[0].kernel.tiling.rows
+
+
+def test_an_old_card_has_no_kernels(monkeypatch):
+    monkeypatch.setattr(interpreter, "is_on", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert "this card has 7.5" in jit.why_not(torch.device("cuda"))
 
 
 def test_a_faulty_backward_that_forward_could_not_know_of(captures, monkeypatch):
@@ -217,8 +235,8 @@ def test_layers_on_packed_pieces(kind, options, given, monkeypatch):
 
 def test_layers_take_the_kernels_only_for_flags_on_a_narrow_loop(as_on_a_gpu, launched, monkeypatch):
     x = torch.randn(3, 2, 3, device=DEVICE)
-    assert route.gpu_kernels_win(nn.LSTM(3, 256), x)
-    assert not route.gpu_kernels_win(nn.LSTM(3, 300), x) and not route.gpu_kernels_win(nn.LSTM(3, 8), x.double())
+    assert route.gpu_kernels_win(nn.LSTM(3, 64), x)
+    assert not route.gpu_kernels_win(nn.LSTM(3, 65), x) and not route.gpu_kernels_win(nn.LSTM(3, 8), x.double())
     monkeypatch.setattr(DeviceGrid, "__getattr__", lambda _, name: pytest.fail(f"{name} was fetched"))
     layer, starts = anyrnn.nn.GRU(3, 4, batch_first=True).to(DEVICE), torch.eye(3, 2, dtype=bool, device=DEVICE)
     restarted = layer(x[1:2, 1:])[0]

@@ -40,7 +40,7 @@ def _always(value: Any) -> Callable[..., Any]:
 
 # What is in force around a call.
 is_tracing: Callable[[], bool] = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
-in_autocast: Callable[[], bool] = optional("torch._C:_is_any_autocast_enabled", _always(True))
+_in_any_autocast: Callable[[], bool] = optional("torch._C:_is_any_autocast_enabled", _always(True))
 in_transform: Callable[[], bool] = _needed("torch._C:_are_functorch_transforms_active", _always(False))
 graph_task_id: Callable[[], int] = optional("torch._C:_current_graph_task_id", _always(-1))
 keeps_graph: Callable[[], bool] = optional("torch._C:_autograd._get_current_graph_task_keep_graph", _always(True))
@@ -281,3 +281,8 @@ def watching_frees() -> Iterator[list[int]]:
         events = [event for thread in stop() for event in thread] if stop else []
     changes = [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]
     sizes += [-change for change in changes if change < 0]
+
+
+def in_autocast() -> bool:
+    """Torch's own test leaves out MPS."""
+    return _in_any_autocast() or torch.is_autocast_enabled("mps")

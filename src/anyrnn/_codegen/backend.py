@@ -13,6 +13,7 @@ from anyrnn._batch.operands import Operands
 from anyrnn._compiler.ir import Node
 from anyrnn._compiler.ops import REDUCTIONS, RUNNING
 from anyrnn._compiler.partition import Sweep
+from anyrnn._core.devices import has_float64
 from anyrnn._core.errors import NotFusable, dtype_name
 from anyrnn._core.specs import RowSpec
 
@@ -107,7 +108,7 @@ class Sums(Mapping[Any, Tensor]):
 def new_row_sums(spec: RowSpec, layout: Layout) -> Tensor:
     """Zeros, for each row to add a term to at each of its steps. Long rows add in float64, where the device has it."""
     is_long = layout.shape[0] > SPILL_STEPS and layout.counts().max(initial=0) > SPILL_STEPS
-    least = torch.float64 if is_long and spec.device.type != "mps" else torch.float32
+    least = torch.float64 if is_long and has_float64(spec.device) else torch.float32
     return spec._replace(dtype=torch.promote_types(spec.dtype, least)).zeros(layout.rows)
 
 

@@ -14,6 +14,7 @@ from anyrnn._batch.layout import Layout
 from anyrnn._batch.operands import Operands
 from anyrnn._batch.tokens import OPEN, Block, Boundary, Packing, pack
 from anyrnn._codegen.backend import Gradients, Sums, Tape, Upstream, Weights, new_row_sums
+from anyrnn._codegen.cpu import jit
 from anyrnn._codegen.cpu.stretch import with_stretches
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.ir import Kind, Node
@@ -55,6 +56,7 @@ class _Stages:
             Evaluator(nodes, device) for nodes in (sweep.once, sweep.before, sweep.after, sweep.finish)
         )
         needed = leaving + self._out_of_loop + self.tape_in_steps
+        kernels = kernels and jit.may_execute()
         self.loop = with_stretches(sweep.loop, needed) if kernels else Evaluator(sweep.loop, device, needed)
 
     def shared(self, weights: Weights, constants: list[Tensor], order: Tensor, extents: Extents) -> Values:

@@ -41,7 +41,7 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     else:
         longest = tensor.shape.index(max(tensor.shape))
         pieces = list(tensor.chunk(-(-tensor.numel() // PIECE_SIZE), longest))
-    return (piece.to("cpu", torch.complex128 if piece.is_complex() else torch.float64) for piece in pieces)
+    return (piece.cpu().to(torch.complex128 if piece.is_complex() else torch.float64) for piece in pieces)
 
 
 def is_close(found: Tensor | None, expected: Tensor | None, tolerance: float = 0.0, floor: float = 1.0) -> bool:

@@ -11,6 +11,10 @@ from torch import Tensor
 CPU = torch.device("cpu")
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
 def uploaded(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

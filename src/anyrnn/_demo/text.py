@@ -1,22 +1,12 @@
 """Text files as documents of UTF-8 bytes."""
 
-import codecs
 import math
-import re
 
 # More than this is not read from a file: the demo would not get through it.
-MAX_BYTES = 16 << 20
+MAX_CHARACTERS = 16 << 20
 # A file is cut into documents at the first paragraph's end behind this many bytes, or else at the second size.
 DOCUMENT_BYTES, LONGEST_DOCUMENT = 500, 20_000
 MAX_HELD_OUT = 30_000
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, which it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 class UnusableText(Exception):
@@ -45,29 +35,17 @@ def hold_out(documents: list[bytes]) -> tuple[list[bytes], list[bytes]]:
 
 def _read(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES)
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS)
     except OSError as error:
         raise UnusableText(f"cannot read {path}: {error.strerror}") from error
-    text = re.sub("\r\n?", "\n", _decode(data))
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UnusableText(f"{path} is not UTF-8 text; save it as that")
     if not text.strip():
         raise UnusableText(f"{path} is empty")
     return text.encode()
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    # Without a mark, UTF-16 shows in the zero half of its spaces and Latin letters.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > max(len(data) // 20, 4 * min(even, odd)):
-        return data.decode("utf-16-be" if even > odd else "utf-16-le", errors="replace")
-    try:
-        return codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < MAX_BYTES)
-    except UnicodeDecodeError:
-        # Any other encoding trains as well like this, though its sample shows Western letters.
-        return data.decode("cp1252", errors="replace")
 
 
 def _cut(text: bytes) -> list[bytes]:

@@ -130,8 +130,8 @@ def _remove(file: BinaryIO, path: str, owner: int) -> None:
 
 
 def _try_lock(handle: int) -> bool:
-    if sys.platform == "win32":
-        return False
+    if sys.platform == "win32":  # which removes no file that is open
+        return True
     import fcntl
 
     with contextlib.suppress(OSError):
@@ -145,6 +145,8 @@ def _remove_abandoned(folder: str) -> None:
     for name in os.listdir(folder):
         path = os.path.join(folder, name)
         if name.startswith(_PREFIX) and os.path.isfile(path):
-            with contextlib.suppress(OSError), open(path, "rb") as file:
-                if _try_lock(file.fileno()):
+            with contextlib.suppress(OSError):
+                with open(path, "rb") as file:
+                    is_free = _try_lock(file.fileno())
+                if is_free:
                     os.remove(path)

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import get_worker_info
 
 from anyrnn._batch.flags import read_grid
-from anyrnn._batch.packed import is_unpadded
+from anyrnn._batch.packed import data_of, is_unpadded, with_data
 from anyrnn._cell.stock import STOCK_FORWARDS, advance, has_hooks, state_sizes, weights_of
 from anyrnn._compiler.ir import HALVES
 from anyrnn._core.devices import CPU
@@ -26,8 +26,8 @@ from anyrnn._core.errors import NotFusable, callers_line
 from anyrnn._core.modes import PLAIN, autocast_dtype, find_obstacle, transforms
 from anyrnn._core.no_dynamo import break_graph, no_dynamo
 from anyrnn._graph.export import is_recording
-from anyrnn._nn.batch import read_batch, read_state
-from anyrnn._nn.packing import prefers_packing, run_packed, run_pieces
+from anyrnn._nn.batch import Batch, read_batch, read_state
+from anyrnn._nn.packing import can_pack, prefers_packing, run_packed, run_pieces
 from anyrnn._nn.stack import run_stack, scan_directions
 from anyrnn._run import execute, route
 from anyrnn._scan import scan
@@ -278,14 +278,27 @@ def _as_one_node(layer: nn.RNNBase, input: Any, hx: Any, **flags: Any) -> Any:
 
 @no_dynamo
 def _beyond_torch(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> tuple[Any, Any]:
-    only_lengths, forward = mask is None and starts is None, super(_Layer, layer).forward
-    packs = prefers_packing(layer, input, only_lengths)
+    packs = prefers_packing(layer, input, mask is None and starts is None)
     weights, batch = [] if packs else _weights(layer), read_batch(layer, input, hx)
-    flags = batch.time_first(lengths=lengths, mask=mask, starts=starts)
-    if packs and only_lengths:
-        return batch.as_given(*run_packed(layer, forward, batch.x, batch.state, flags["lengths"]))
-    if packs:
-        grid = read_grid(batch.x.shape[0], batch.x.shape[1], batch.x.device, False, False, **flags)
-        if grid.counts().any():
-            return batch.as_given(*run_pieces(layer, forward, batch.x, batch.state, grid))
-    return batch.as_given(*scan_directions(layer, weights or _weights(layer), batch.x, batch.state, "auto", **flags))
+    flags, result = batch.time_first(lengths=lengths, mask=mask, starts=starts), None
+    device = data_of(input).device
+    if not packs and device != CPU and can_pack(input) and not is_tracing():
+        try:
+            result = scan_directions(layer, weights, batch.x, batch.state, "fused", **flags)
+        except NotFusable:  # as where Triton finds no C compiler
+            packs = True
+    result = _packed(layer, batch, **flags) if packs else result
+    y, state = result or scan_directions(layer, weights or _weights(layer), batch.x, batch.state, "auto", **flags)
+    # Under autocast, cuDNN gives all its results in half precision.
+    if device.type == "cuda" and (dtype := autocast_dtype(device)) and state[0].dtype is not torch.float64:
+        y, state = with_data(y, data_of(y).to(dtype)), tuple([leaf.to(dtype) for leaf in state])
+    return batch.as_given(y, state)
+
+
+def _packed(layer: _Layer, batch: Batch, **flags: Any) -> tuple[Any, tuple[Tensor, ...]] | None:
+    """Through torch's own op. None if no row takes a step."""
+    forward, x = super(_Layer, layer).forward, batch.x
+    if flags["mask"] is None and flags["starts"] is None:
+        return run_packed(layer, forward, x, batch.state, flags["lengths"])
+    grid = read_grid(x.shape[0], x.shape[1], x.device, False, False, **flags)
+    return run_pieces(layer, forward, x, batch.state, grid) if grid.counts().any() else None

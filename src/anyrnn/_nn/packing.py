@@ -16,9 +16,14 @@ from anyrnn._run import route
 from anyrnn._torch import in_forward_mode, in_transform
 
 
+def can_pack(x: Any) -> bool:
+    is_padded = isinstance(x, Tensor) and not is_unpadded(x) and not x.is_meta and x.numel() > 0
+    return is_padded and not in_transform() and not in_forward_mode()
+
+
 def prefers_packing(layer: nn.RNNBase, x: Any, only_lengths: bool) -> bool:
     """Also under a tracer, which would take the lengths of a scan for constants."""
-    if not isinstance(x, Tensor) or is_unpadded(x) or x.is_meta or not x.numel() or in_transform() or in_forward_mode():
+    if not can_pack(x):
         return False
     traced: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     if only_lengths and traced:

@@ -148,7 +148,7 @@ class WholeRun(Run):
             operands.initial = [leaf.detach().requires_grad_(need) for leaf, need in zip(operands.initial, wanted)]
         weights: Weights = dict(zip(program.weight_keys, given_weights))
         taped = Tape(tape, self._plan)
-        if has_faulty_backward(executor, weights, sweep):
+        if has_faulty_backward(executor, weights, layout, sweep):
             executor, taped = staged_like(executor), Tape()
             with drawing_again(program.device, self._draws):
                 executor.forward(layout, weights, operands, [], taped)

@@ -17,10 +17,10 @@ from anyrnn._batch.layout import Grid, Layout
 from anyrnn._batch.operands import KEYED_ROWS, Operands
 from anyrnn._cell.function import name_of
 from anyrnn._cell.stock import is_stock
+from anyrnn._codegen.cpu import threads
 from anyrnn._codegen.cpu.launch import work_per_token
 from anyrnn._codegen.cpu.pipeline import PipelineRunner
 from anyrnn._codegen.cpu.runner import CpuRunner
-from anyrnn._codegen.triton.plan import MAX_LOOP_WEIGHTS
 from anyrnn._codegen.triton.runner import why_no_triton
 from anyrnn._compiler.ops import FUNCTIONS
 from anyrnn._compiler.program import Program
@@ -237,9 +237,9 @@ def route_for_loop(call: Call, on_real_parts: bool, as_one_row: bool, record: Re
     executor, rows, ops = route.executor, route.call.layout.rows, len(route.record.log.ops)
     if executor.shared_noise or (as_one_row and executor.program.device != CPU):
         raise NotFusable("its rows are not independent")
-    work, threads = route.capture.extents(work_per_token(executor.program.forward)) * rows, torch.get_num_threads()
-    share_lost = 1 / 4 if route.reason else 1 / min(rows, threads) - 1 / threads
-    share_lost *= not isinstance(executor.core, PipelineRunner)
+    work = route.capture.extents(work_per_token(executor.program.forward)) * rows
+    used = threads.available() if isinstance(executor.core, PipelineRunner) else min(rows, threads.available())
+    share_lost = 1 / 4 if route.reason else 1 / used - 1 / torch.get_num_threads()
     if executor.program.device == CPU and work * share_lost > ops * WORK_PER_OP:
         raise NotFusable(route.reason or "its steps are large, and have fewer independent rows than there are threads")
     return route
@@ -333,7 +333,7 @@ def choose_executor(
         if backend in KERNELS_ONLY:
             raise
         return bind(program, "staged with kernels").at(extents), str(refusal), False
-    if on_gpu and (fault := find_fault(kernels, dict(zip(program.weight_keys, weights)))):
+    if on_gpu and (fault := find_fault(kernels, dict(zip(program.weight_keys, weights)), layout)):
         if backend in KERNELS_ONLY:
             raise NotFusable(fault)
         return bind(program, "staged"), fault, True
@@ -402,17 +402,18 @@ ONEDNN_STEPS, ONEDNN_TOKENS, ONEDNN_WIDEST = 16, 1024, 1 << 19
 TRAINING_STEPS, INFERENCE_STEPS = 4, 12
 # Beside so many multiply-adds, the fixed cost no longer counts.
 MUCH_WORK = 100_000_000
+# From instruction counts: no card has measured it.
+GPU_WIDEST = 64
 
 
 def gpu_kernels_win(layer: nn.RNNBase, x: torch.Tensor) -> bool:
     """For a call with lengths or flags, which cuDNN takes only as packed rows. Any other call is cuDNN's.
 
     One launch for the whole loop, with the flags on the device, beats packing on the host and a launch for each step.
-    A wider loop takes such launches too, and gains nothing. `benchmarks/gpu_speed.py` times both ways.
+    But it gives each program all of a row's work, and so leaves most of a card idle on a wide layer.
+    `benchmarks/gpu_speed.py` times both ways.
     """
-    weights = (_GATES[layer.mode] * layer.hidden_size) * (layer.proj_size or layer.hidden_size)
-    weights += layer.proj_size * layer.hidden_size
-    return weights <= MAX_LOOP_WEIGHTS and x.dtype is not torch.float64 and why_no_triton(x.device) is None
+    return layer.hidden_size <= GPU_WIDEST and x.dtype is not torch.float64 and why_no_triton(x.device) is None
 
 
 def kernels_win(layer: nn.RNNBase, input: Any) -> bool:
@@ -438,7 +439,9 @@ def kernels_win(layer: nn.RNNBase, input: Any) -> bool:
 
     upper_input = output * (1 + layer.bidirectional) if layer.num_layers > 1 else layer.input_size
     weights = [gates * layer.hidden_size * (size + output) for size in (layer.input_size, upper_input)]
-    rows_per_thread = tokens / steps / torch.get_num_threads()
+    if threads.available() < torch.get_num_threads() and (onednn or max(weights) > WIDE):  # as after a fork
+        return False
+    rows_per_thread = tokens / steps / threads.available()
     if max(weights) > WIDE and rows_per_thread < WIDE_ROWS_PER_THREAD:
         return False
     if onednn:

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,11 +22,18 @@ from anyrnn._core.errors import dtype_name
 from anyrnn._state.snapshot import Snapshot, Unreadable, require_known_format
 
 MAX_HEADER_BYTES = 4 << 20
+# On Windows a file cannot be replaced while it is being read, so a save waits for up to so many seconds.
+READER_SECONDS = 10
+# A save holds this file of its folder open, and Windows then lets nobody remove it.
+_MARK = "in use"
 
 
 def write_file(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in snapshot["tensors"].items()}
     described = {name: value for name, value in snapshot.items() if name not in ("format", "version", "tensors")}
+    if pairs := [name for name, tensor in tensors.items() if tensor.is_complex()]:  # safetensors lacks their dtypes
+        tensors |= {name: torch.view_as_real(tensors[name].resolve_conj()) for name in pairs}
+        described["complex"] = pairs
     description = json.dumps(described)
     metadata = {"format": snapshot["format"], "version": str(snapshot["version"]), "description": description}
     metadata["sha256"] = _checksum(description, tensors)
@@ -50,17 +58,33 @@ def _replacing(path: Path) -> Iterator[Path]:
         draft = Path(folder, "state")
         draft.touch()
         mode = (path if path.is_file() else draft).stat().st_mode
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(path)
+        with Path(folder, _MARK).open("w"):
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.chmod(mode)
+            _replace(draft, path)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    deadline = time.monotonic() + READER_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(0.002)
+    draft.replace(path)
 
 
 @contextlib.contextmanager
 def _saving_in(folder: Path, prefix: str) -> Iterator[None]:
     """Removes the drafts of killed saves, if no other save is under way here, and then makes the new name durable."""
     if sys.platform == "win32":
+        for name in os.listdir(folder):
+            if name.startswith(prefix):
+                with contextlib.suppress(OSError):
+                    (folder / name / _MARK).unlink()
+                    shutil.rmtree(folder / name)
         yield
         return
     import fcntl
@@ -95,6 +119,7 @@ def read_file(path: str | os.PathLike[str]) -> Snapshot:
             if _checksum(metadata["description"], tensors) != metadata["sha256"]:
                 raise Unreadable("it is corrupt: its checksum does not match")
             described = json.loads(metadata["description"])
+            tensors |= {name: torch.view_as_complex(tensors[name]) for name in described.pop("complex", ())}
             return {**described, "format": metadata["format"], "version": int(version), "tensors": tensors}
         except Unreadable:
             raise

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from anyrnn._batch.operands import Operands
 from anyrnn._cell.replica import swap_for, swapped
 from anyrnn._cell.step import gradients
-from anyrnn._core import trees
+from anyrnn._core import devices, trees
 from anyrnn._core.compare import difference
 from anyrnn._core.generators import devices_of, drawing_again, random_state
 from anyrnn._core.modes import isolated
@@ -93,7 +93,7 @@ def _results(call: Call, backend: str, wide: bool, nudge: int = 0) -> Results:
     cell = swapped(call.cell, swap_for(zip(weights, copies)))
     with _undone(cell):
         copy = dataclasses.replace(call, cell=cell, operands=operands, guard=None, record=None, skips_initial=False)
-        with _InFloat64() if wide else contextlib.nullcontext():
+        with _InFloat64(given.inputs[0].device) if wide else contextlib.nullcontext():
             stepped = run_quietly(copy, backend)
         values = stepped.outputs + stepped.state
         generator = torch.Generator().manual_seed(0)
@@ -136,27 +136,37 @@ def _epsilon(value: Tensor | None) -> float:
 
 
 def _widen(value: Any) -> Any:
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
-
-
-def _narrow(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) else value
+    """On the host, if its device has no float64."""
+    if not isinstance(value, Tensor):
+        return value
+    value = value if devices.has_float64(value.device) else value.cpu()
+    return value.double() if value.is_floating_point() else value
 
 
 class _InFloat64(TorchFunctionMode):
     """Widens the float32 tensors that a cell makes, or takes from a closure, as it runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        """Random numbers are drawn there."""
+        super().__init__()
+        self._device, self._has_moved = device, not devices.has_float64(device)
+
+    def _narrow(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.float().to(self._device) if self._has_moved else value.float()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func in (torch.rand_like, torch.randn_like):  # in float64 they would draw other numbers
-            kwargs = {"dtype": torch.float32, **kwargs}
+            kwargs = {"dtype": torch.float32, **({"device": self._device} if self._has_moved else {}), **kwargs}
         if func in _DRAWS_IN_PLACE and args[0].is_floating_point():
-            return args[0].copy_(func(*map(_narrow, args), **kwargs))
-        if func in _DROPOUTS and not args[0].is_cpu:
-            factors = func(torch.ones_like(args[0], dtype=torch.float32), *args[1:], **kwargs)
+            return args[0].copy_(func(*map(self._narrow, args), **kwargs))
+        if func in _DROPOUTS and (self._has_moved or not args[0].is_cpu):
+            factors = _widen(func(self._narrow(torch.ones_like(args[0])), *args[1:], **kwargs))
             return args[0].mul_(factors) if kwargs.get("inplace") else _widen(args[0]) * factors
         if func in (torch.bernoulli, Tensor.bernoulli, torch.normal, torch.multinomial, Tensor.multinomial):
-            return _widen(func(*map(_narrow, args), **kwargs))
+            return _widen(func(*map(self._narrow, args), **kwargs))
         return _widen(func(*map(_widen, args), **kwargs))

@@ -53,7 +53,18 @@ class MachineCode:
             raise NotFusable("its generated code could not be loaded")
 
 
+def may_execute() -> bool:
+    """Not under systemd's MemoryDenyWriteExecute, for one. LLVM would load the code, and the call would crash."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return False
+    return True
+
+
 def load(module: Any, target: Target) -> MachineCode:
+    if not may_execute():
+        raise NotFusable("this process may not make memory executable")
     text = str(module)
     key = hashlib.sha256(
         repr((text, target, llvmlite.__version__, llvm.llvm_version_info, _PIPELINE)).encode()

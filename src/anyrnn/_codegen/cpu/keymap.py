@@ -28,6 +28,7 @@ class KeyMap:
     def __init__(self, capacity: int) -> None:
         self._buckets = np.zeros(max(16, 1 << (2 * capacity - 1).bit_length()), dtype=np.int64)
         self.capacity = len(self._buckets) // 2  # the caller never adds more
+        self._plain: dict[bytes, int] = {}  # in their place, where no generated code may run
 
     def find(self, keys: Integers, queries: Integers) -> Integers:
         """The position of each query in `keys`, or -1."""
@@ -44,6 +45,8 @@ class KeyMap:
         arrays = (keys, queries) if positions is None else (keys, queries, positions)
         assert all(array.dtype == np.int64 and array.flags.c_contiguous for array in arrays)
         assert keys.shape[1] == queries.shape[1]
+        if not _routines():
+            return self._call_in_python(name, queries, positions)
         found = np.empty(len(queries), dtype=np.int64)
         buckets = self._buckets
         _routines()[name](
@@ -52,9 +55,16 @@ class KeyMap:
         )
         return found
 
+    def _call_in_python(self, name: str, queries: Integers, positions: Integers | None) -> Integers:
+        act = self._plain.pop if name == "remove" else self._plain.get if positions is None else self._plain.setdefault
+        defaults = [-1] * len(queries) if positions is None else positions.tolist()
+        return np.array([act(query.tobytes(), default) for query, default in zip(queries, defaults)], np.int64)
+
 
 @functools.cache
 def _routines() -> dict[str, Any]:
+    if not jit.may_execute():
+        return {}
     module = new_module()
     _Routine(module, "probe").probe()
     _Routine(module, "remove").remove()

@@ -17,10 +17,11 @@ from anyrnn._codegen.triton.frames import NUMBERS, Kernel
 from anyrnn._core.errors import logger
 
 OLDEST = (3, 6)
+OLDEST_CARD = (8, 0)
 MAX_LOADED = 512
 # Backward computes cheap values again and may compare them with stored ones, so both must round alike.
-# The math library would take subnormal numbers for zeros, which torch does not.
-OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "num_stages": 3}
+# NVIDIA's math library would take subnormal numbers for zeros, which torch does not.
+OPTIONS = {"enable_fp_fusion": False, "num_stages": 3} | ({} if torch.version.hip else {"enable_reflect_ftz": False})
 
 _NARROW = "def narrow(x, dtype: tl.constexpr):\n    return x.to(dtype)\n"
 
@@ -28,7 +29,11 @@ _NARROW = "def narrow(x, dtype: tl.constexpr):\n    return x.to(dtype)\n"
 def why_not(device: torch.device) -> str | None:
     if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST:
         return f"GPU kernels need Triton {OLDEST[0]}.{OLDEST[1]} or later, and this is {triton.__version__}"
-    if device.type == "cuda" or interpreter.is_on():
+    if interpreter.is_on():
+        return None
+    if device.type == "cuda":
+        if not torch.version.hip and (card := torch.cuda.get_device_capability(device)) < OLDEST_CARD:
+            return f"Triton needs compute capability 8.0 or later, and this card has {card[0]}.{card[1]}"
         return None
     return (
         f"its tensors are on {device}, and GPU kernels take them only on CUDA, or under Triton's interpreter, "

@@ -15,8 +15,9 @@ from anyrnn._compiler.ir import Kind, Node, ancestors
 from anyrnn._compiler.ops import REDUCTIONS, RUNNING
 from anyrnn._compiler.partition import Sweep
 
-# Of all matrices in a loop that is one kernel: those of an LSTM of width 256, and a little more.
-MAX_LOOP_WEIGHTS = 5 << 16
+# Of all matrices in a loop that is one kernel: those of an LSTM of width 256, and a little more. Without tensor cores
+# its products are so slow that the width is 64.
+MAX_LOOP_WEIGHTS, MAX_FLOAT32_LOOP_WEIGHTS = 5 << 16, 5 << 12
 # A program with products takes the rows of one tensor-core tile, or without tensor cores half as many, unless a
 # step's largest value would then have more elements than this.
 ROWS_FOR_PRODUCTS, MAX_BLOCK_ELEMENTS = 16, 1 << 15
@@ -36,8 +37,16 @@ class Segment:
         return Work(self.given, list(self.writes))
 
 
-def is_stepwise(sweep: Sweep) -> bool:
-    return sum(node.args[1].size for node in sweep.loop if node.op == "matmul") > MAX_LOOP_WEIGHTS
+def is_stepwise(sweep: Sweep, precision: str) -> bool:
+    products = [node for node in sweep.loop if node.op == "matmul"]
+    most = (
+        MAX_LOOP_WEIGHTS if _has_tensor_cores(products, precision) else min(MAX_LOOP_WEIGHTS, MAX_FLOAT32_LOOP_WEIGHTS)
+    )
+    return sum(node.args[1].size for node in products) > most
+
+
+def _has_tensor_cores(products: list[Node], precision: str) -> bool:
+    return precision != "ieee" or all(node.dtype.itemsize < 4 for node in products)
 
 
 def of_tokens(node: Node) -> Buffer:
@@ -51,7 +60,7 @@ def of_rows(node: Node) -> Buffer:
 class LaunchPlan:
     def __init__(self, sweep: Sweep, precision: str) -> None:
         self.sweep = sweep = sweep.hoisting_only(("matmul", *REDUCTIONS, *RUNNING))
-        self.stepwise, self.precision = is_stepwise(sweep), precision
+        self.stepwise, self.precision = is_stepwise(sweep, precision), precision
         self.carry = {at: Buffer("carry", node, "source", at) for at, (node, _) in sweep.carry.items()}
         self._given = {node: of_tokens(node) for node in [*sweep.inputs, *(sweep.tape if sweep.backward else ())]}
         self._given.update({node: Buffer("constant", node, "row") for node in sweep.constants})
@@ -145,6 +154,6 @@ def _tiling(segments: list[Segment], precision: str) -> Tiling:
     products = [node for node in nodes if node.op == "matmul" and not any(node in own.given for own in segments)]
     if not products:
         return Tiling(min(max(elements // largest, 1), 64), elements, WARPS)
-    tensor_cores = precision != "ieee" or all(node.dtype.itemsize < 4 for node in products)
+    tensor_cores = _has_tensor_cores(products, precision)
     rows = min(ROWS_FOR_PRODUCTS // (1 if tensor_cores else 2), max(MAX_BLOCK_ELEMENTS // largest, 1))
     return Tiling(rows, elements, WARPS, precision)

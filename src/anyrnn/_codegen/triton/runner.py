@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,8 @@ WALK_BYTES = 16
 @functools.cache
 def why_no_triton(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
-        return "GPU kernels need Triton, which is not installed (pip install triton)"
+        advice = {"linux": " (pip install triton)", "win32": " (pip install triton-windows)"}.get(sys.platform, "")
+        return f"GPU kernels need Triton, which is not installed{advice}"
     try:
         from anyrnn._codegen.triton import jit
     except Exception as error:

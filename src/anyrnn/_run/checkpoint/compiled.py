@@ -93,7 +93,7 @@ class CompiledEngine:
         (sweep, tape), (layout, cut) = back.carried, self._place(given, segment)
         weights, operands = self._operands(given, cut, start)
         executor = self._executor
-        if has_faulty_backward(executor, weights, sweep):
+        if has_faulty_backward(executor, weights, layout, sweep):
             executor, taped, tape = staged_like(executor), None, Tape()
         if taped is None:
             tape.tensors = []
