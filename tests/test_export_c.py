@@ -220,7 +220,8 @@ class Neuron(nn.Module):
         return torch.zeros(n, 1)
 
     def forward(self, x, unused):
-        self.potential = 0.9 * (self.first * x if self.potential is None else self.potential) + x
+        is_new = self.potential is None or self.potential.shape != x.shape
+        self.potential = 0.9 * (self.first * x if is_new else self.potential) + x
         return self.potential.tanh(), unused
 
 
@@ -231,11 +232,27 @@ def test_a_first_step_that_differs(tmp_path):
     compare_in_c(Neuron(0), x, tmp_path, builds=BUILDS)
     with pytest.raises(ValueError, match="its first step differs"):
         anyrnn.export_c(Neuron(1), x, tmp_path)
+    (used := Neuron(0))(x[0], None)
+    with pytest.raises(ValueError, match="an earlier batch"):
+        anyrnn.export_c(used, x, tmp_path)
 
 
 def test_a_cell_of_one_row_and_one_in_half_precision(tmp_path):
     compare_in_c(Step(lambda x: x.view(1, -1).cumsum(1)), torch.randn(5, 1, 3, 2), tmp_path)
     compare_in_c(nn.GRUCell(3, 5).bfloat16(), torch.randn(5, 2, 3).bfloat16(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x.half().float() + x.bfloat16().float()) * (x[:, :1] / 2**20).half().float(),
+        lambda x: F.adaptive_avg_pool1d(x.relu().log()[:, None], 11)[:, 0],
+        lambda x: (x > 0).any(1, True) * x.long().isnan().logical_not(),
+    ],
+)
+def test_roundings_infinities_and_bools(function, tmp_path):
+    cell, x = Step(function), torch.randn(5, 2, 19) + 1
+    compare_in_c(cell, x, tmp_path, builds=EVERY[-2:], expected=[anyrnn.scan(cell, x, backend="reference")[0][:, 0]])
 
 
 def test_the_header_is_true(tmp_path):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from decoders import ATTENTIONS, ROWS, Decoder, source
+from gpu import HAS_TRITON
 from oracle import assert_close, compare, gradients, random_flags, scan
 from torch import nn
 
@@ -89,6 +90,7 @@ def test_many_segments():
     assert_exact_over_episodes(Cell(), 20_005, 3, memory="150kB")
 
 
+@pytest.mark.skipif(not HAS_TRITON, reason="it needs Triton")
 def test_gpu_kernels_keep_small_terms_beside_a_large_one():
     """Backward meets the large one first. The interpreter is too slow for a row that drifts by its length."""
 

@@ -22,16 +22,19 @@ from anyrnn._core import trees
 from anyrnn._core.compare import all_close, rounding_of
 from anyrnn._core.errors import NotFusable, OtherBranch
 from anyrnn._core.specs import RowSpec
+from anyrnn._nn.recurrent import Recurrent
 from anyrnn._run.arguments import Call
 from anyrnn._run.autograd import WholeRun
 from anyrnn._run.bound_cell import Cell, bind_cell
 from anyrnn._run.frozen import freeze
 from anyrnn._run.reference import run_reference
 from anyrnn._run.route import Route, choose
+from anyrnn._state.stateful import Stateful
 from anyrnn._tools.example import names_of, read_on_host, refusal, sample_step, undisturbed
 from anyrnn._watch.record import Recording
 
 TOLERANCE = 1e-4
+_DECLARED = ("BLOCK", "BAD_INDEX", "BAD_VALUE", "state", "init", "run")
 # C's keywords, and the headers that NAME.h would hide.
 _RESERVED = """
     auto break case char const continue default do double else enum extern float for goto if inline int long register
@@ -64,6 +67,9 @@ def export_c(
         context: An example, for a cell that takes it. It becomes an argument, with these sizes.
     """
     target = _read_target(folder, name)
+    if isinstance(cell, Recurrent):
+        raise TypeError("cell must take one step, but is a Recurrent; write a cell that calls its cells in turn")
+    cell = cell.cell if isinstance(cell, Stateful) else cell
     with undisturbed():
         call = read_on_host(freeze(cell), x, state, context, may_be_one_row=True)
         try:
@@ -100,13 +106,15 @@ def _export_of(example: Call, name: str) -> Export:
     routes, stepped = _routes(call)
     if call.layout.rows > 1 and any(route.call.form.is_one_row for route in routes):
         routes, stepped = _routes(call := _from_the_start(example, 1))
-    form, operands, taken = call.form, call.operands, set[str]()
+    form, operands, taken = call.form, call.operands, {f"{name}_{word}" for word in _DECLARED}
     sequences = _pointers(names_of(form.x, "x"), [leaf[0, 0] for leaf in operands.sequences], taken)
     context = _pointers(names_of(form.context, "context"), [leaf[0] for leaf in operands.constants], taken)
     outputs = _pointers(names_of(stepped.structure, "y"), [leaf[0, 0] for leaf in stepped.outputs], taken)
     parts = [["_real", "_imag"] if leaf.is_complex() else [""] for leaf in operands.state]
     names = [leaf + part for leaf, own in zip(names_of(form.state, "state"), parts) for part in own]
     initial = [leaf[0] for leaf in routes[0].call.operands.state]
+    if any((leaf != leaf[:1]).any() for leaf in routes[0].call.operands.state[len(names) :]):
+        raise NotFusable("its attributes hold what an earlier batch has left there; reset them first")
     names += [f"attribute.{at}" for at in range(len(initial) - len(names))]
     state = [(pointer.name, value) for pointer, value in zip(_pointers(names, initial, taken), initial)]
     return Export(name, name_of(call.owner), list(map(_lowered, routes)), sequences, context, outputs, state)

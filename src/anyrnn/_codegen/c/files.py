@@ -19,8 +19,8 @@ from anyrnn._compiler.ir import Node, Shape, StepGraph, ancestors
 # A block is as long as fits the first of these. Where products or tiles need more steps, it may fill the second.
 BLOCK_BYTES, LARGE_BLOCK_BYTES = 4 << 10, 1 << 20
 MAX_BLOCK, PRODUCT_BLOCK, TILE_BLOCK = 64, 16, 32
-# What an optimising compiler may spill, beside the arrays.
-SPILL_BYTES = 4096
+# What an optimising compiler may spill, beside the arrays: in all, and for each pass.
+SPILL_BYTES, PASS_SPILL_BYTES = 2048, 256
 
 
 class Pointer(NamedTuple):
@@ -216,7 +216,7 @@ class _Writer:
             name=name,
             weights=self._tables.nbytes,
             state=nbytes,
-            stack=self._scratch.stack_bytes + SPILL_BYTES,
+            stack=self._scratch.stack_bytes + SPILL_BYTES + PASS_SPILL_BYTES * self._scratch.passes,
             block=self._block(),
             bad_index=BAD_INDEX,
             bad_value=BAD_VALUE,
@@ -230,7 +230,7 @@ def _runtime(used: set[str]) -> Sequence[str]:
     """Its definitions, and those of its functions that these words need. Each comes after those that it calls."""
     kept = []
     for part in reversed(resources.files(__package__).joinpath("runtime.h").read_text("ascii").strip().split("\n\n")):
-        function = re.search(r"^INLINE \w+ \*?(\w+)\(", part, re.MULTILINE)
+        function = re.search(r"^(?:INLINE|static) \w+ \*?(\w+)\(", part, re.MULTILINE)
         if function is None or function[1] in used:
             kept.append(part)
             used = used | words(part)

@@ -131,7 +131,7 @@ def _scalar(op: str, dtype: torch.dtype) -> str:
 
 def _vector(op: str, dtype: torch.dtype) -> str:
     if op == "where":
-        return "({0} & {1}) | (({0} == 0) & {2})" if dtype is torch.bool else "choose({}, {}, {})"
+        return "choose_mask({}, {}, {})" if dtype is torch.bool else "choose({}, {}, {})"
     if dtype is torch.bool or op in _ARITHMETIC:
         return _scalar(op, dtype)
     operands = ", ".join(["{}"] * _arity(op))
@@ -316,12 +316,15 @@ class _Loops:
         if node.op == "checked":
             fails = f"!{args[0]}"
             if self._along is not None:
-                fails = f"sum_of_lanes(ones_where(({args[0]} == 0) & first_lanes({self._count}))) > 0"
+                fails = f"any_fails({args[0]}, {self._count})"
             self._text(f"if ({fails}) status |= {BAD_INDEX if node.params.error is IndexError else BAD_VALUE};")
             return self._apply("where", node.dtype, *args, f"({self._constant(node.params.harmless, node)})")
         if node.op != "cast":
             return self._apply(node.op, node.args[-1].dtype, *args)
         source = node.args[0].dtype
+        if node.params:
+            rounding = f"rounded_to_{node.params}"
+            return f"{rounding}({args[0]})" if self._along is None else f"each_lane1({rounding}, {args[0]})"
         if node.dtype is torch.bool:
             return f"{args[0]} != {'0' if source in INTEGERS else '0.0f'}"
         if node.dtype in INTEGERS:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyrnn._compiler.evaluate import Evaluator, Values
 from anyrnn._compiler.graph import Graph
-from anyrnn._compiler.ir import Argument, Kind, Node, Shape, StepGraph, ancestors
+from anyrnn._compiler.ir import HALVES, Argument, Kind, Node, Shape, StepGraph, ancestors
 from anyrnn._compiler.views import Strides, dense_strides
 from anyrnn._core.devices import CPU
 from anyrnn._core.errors import NotFusable, dtype_name
@@ -38,13 +38,14 @@ class Lowered:
         self._parts: dict[Node, list[Node]] = {}  # a complex value has two
         for node in nodes:
             if node.kind is Kind.ROW:
-                self._parts[node] = self._lower(node)
+                self._parts[node] = [self._rounded(part, node) for part in self._lower(node)]
         self.inputs, self.state, self.outputs, self.next_state = (
             [self._of(node)[0] for node in group] for group in (step.inputs, step.state, step.outputs, step.next_state)
         )
 
     def constant(self, tensor: Tensor) -> Node:
         """What it only repeats is stored once."""
+        tensor = tensor.to(_in_c(tensor.dtype))
         repeats = [stride == 0 for stride in tensor.stride()]
         stored = tensor[tuple(slice(1) if repeated else slice(None) for repeated in repeats)].contiguous()
         node = self.graph.input("weights", len(self.values), stored.shape, stored.dtype)
@@ -63,10 +64,18 @@ class Lowered:
         if node not in self._parts:
             is_const = node.op == "const"
             made = (
-                self.graph.const(node.params, node.shape, node.dtype) if is_const else self.constant(self._shared[node])
+                self.graph.const(node.params, node.shape, _in_c(node.dtype))
+                if is_const
+                else self.constant(self._shared[node])
             )
             self._parts[node] = [made]
         return self._parts[node]
+
+    def _rounded(self, part: Node, like: Node) -> Node:
+        """A float32 cell means its roundings to half precision. C holds their results as floats."""
+        if like.dtype not in HALVES or like.op in ("view", "cat", "copy"):
+            return part
+        return self.graph.add("cast", [part], dtype_name(like.dtype), part.shape, part.dtype)
 
     def _lower(self, node: Node) -> list[Node]:
         self.graph.source = node.source
@@ -75,7 +84,7 @@ class Lowered:
             is_spectrum = value.dtype is torch.complex64 and node.op in ("torch", "view", "copy")
             if (value.dtype is torch.float64 or value.dtype.is_complex) and not is_spectrum:
                 where = f"{name} at {node.source}" if node.op != "input" else "an argument"
-                raise NotFusable(f"{where} computes in {dtype_name(value.dtype)}, and C is written in float32")
+                raise NotFusable(f"{where} computes in {dtype_name(value.dtype)}, and C in float32; use .float()")
         if node.op == "torch":
             is_plain = name == "convolution" and not node.params.args[6]
             if is_plain and all(arg.kind is Kind.SHARED for arg in node.args[1:]):
@@ -88,7 +97,10 @@ class Lowered:
             return [self._product(self._of(rows)[0], self._shared[weight].reshape(k, n), m)]
         if node.dtype.is_complex:
             return [self.graph.rebuild(replace(node, dtype=part.dtype), [part]) for part in self._of(node.args[0])]
-        return [self.graph.rebuild(node, [self._of(arg)[0] for arg in node.args])]
+        args = [self._of(arg)[0] for arg in node.args]
+        if node.op == "cast":
+            return [self.graph.cast(args[0], _in_c(node.dtype))]
+        return [self.graph.rebuild(replace(node, dtype=_in_c(node.dtype)), args)]
 
     def _product(self, rows: Node, weight: Tensor, m: int) -> Node:
         graph, (k, n) = self.graph, weight.shape
@@ -151,7 +163,10 @@ class Lowered:
         graph, args = self.graph, [arg for arg in dict.fromkeys(node.args) if arg.kind is Kind.ROW]
         parts = [part for arg in args for part in self._of(arg)]
         size, count = sum(part.size for part in parts), node.size * (1 + node.dtype.is_complex)
-        if any(not value.dtype.is_floating_point for value in parts) or size * count > MAX_ENTRIES:
+        if (
+            any(not arg.dtype.is_complex and arg.dtype is not torch.float32 for arg in args)
+            or size * count > MAX_ENTRIES
+        ):
             return None
         if not (node.dtype.is_floating_point or node.dtype.is_complex) or not (found := self._probed(node, args, size)):
             return None
@@ -159,13 +174,14 @@ class Lowered:
         x = graph.cat([graph.reshape(part, (part.size,)) for part in parts], 1, (size,))
         (columns, rows), factors = matrix.indices(), matrix.values()
         terms = torch.bincount(columns, minlength=count)
-        if 4 * int(terms.max()) > size:
+        if 2 * len(factors) > size * count:
             y = self._product(x, matrix.to_dense().t(), 1)
         else:
             firsts = terms.cumsum(0) - terms
             ranks = torch.arange(len(columns)) - firsts[columns]
-            # A column with fewer terms reads its first again, so that no infinity from elsewhere reaches it.
-            index = torch.cat([rows, rows.new_zeros(1)])[firsts].repeat(max(int(terms.max()), 1), 1)
+            # A column with fewer terms reads a zero for the others, so that no infinity reaches it.
+            x = graph.cat([x, graph.const(0, (), x.dtype)], 1, (size + 1,))
+            index = torch.full((max(int(terms.max()), 1), count), size)
             index[ranks, columns] = rows
             y = graph.take(x, self.constant(index), 1, index.shape)
             scales = torch.zeros(index.shape).index_put_((ranks, columns), factors)
@@ -206,6 +222,10 @@ class Lowered:
 
     def interleaved(self, real: Node, imag: Node) -> Node:
         return self.graph.cat([real, imag], real.size, (*real.shape, 2))
+
+
+def _in_c(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
 
 
 def spaced(shape: Shape, part: int) -> Strides:

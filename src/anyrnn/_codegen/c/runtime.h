@@ -17,6 +17,10 @@
 #pragma GCC optimize("fp-contract=fast")
 #endif
 
+#ifdef __GNUC__
+#pragma GCC diagnostic ignored "-Wtautological-compare" /* a cell may compare a value with itself */
+#endif
+
 #if LANES > 1
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int mask __attribute__((vector_size(4 * LANES)));
@@ -140,6 +144,11 @@ INLINE vec choose(mask m, vec yes, vec no)
 #endif
 }
 
+INLINE mask choose_mask(mask m, mask yes, mask no)
+{
+    return (m & yes) | (~m & no);
+}
+
 INLINE vec ones_where(mask m)
 {
     return choose(m, splat(1), splat(0));
@@ -200,6 +209,11 @@ INLINE float sum_of_lanes(vec x)
 #else
     return x;
 #endif
+}
+
+INLINE int any_fails(mask ok, int count)
+{
+    return sum_of_lanes(ones_where(first_lanes(count) & ~ok)) > 0;
 }
 
 INLINE float maximum_of_lanes(vec x)
@@ -322,6 +336,26 @@ INLINE vec vec_erf(vec x)
     return vec_copysign(choose(size < 1.0f, size * small, -expm1_of_moderate(large)), x);
 }
 
+/* To so many bits, with subnormal numbers below 2^least. */
+INLINE float rounded_to(float x, int precision, int least, float most)
+{
+    int exponent;
+    (void)frexpf(x, &exponent);
+    exponent = (exponent > least ? exponent : least + 1) - precision;
+    x = ldexpf(rintf(ldexpf(x, -exponent)), exponent);
+    return x > most ? INFINITY : x < -most ? -INFINITY : x;
+}
+
+static float rounded_to_float16(float x)
+{
+    return rounded_to(x, 11, -14, 65504.0f);
+}
+
+static float rounded_to_bfloat16(float x)
+{
+    return rounded_to(x, 8, -126, 3.3895314e38f);
+}
+
 /* The processor would trap on a divisor of 0, and on -1 with the least integer. */
 INLINE int64_t quotient(int64_t a, int64_t b)
 {
@@ -338,17 +372,17 @@ INLINE void product_tile(
     float *y, int y_pitch, const float *x, int x_pitch, const float *w, int w_pitch, int depth, int rows, int width)
 {
     const int count = (width + LANES - 1) / LANES, ways = rows > 1 || count > 4 ? 1 : count > 2 ? 2 : 4;
+    const int whole = depth / ways * ways;
     vec sums[16];
-    int k = 0;
     UNROLLED for (int i = 0; i < 16; i++) sums[i] = splat(0);
-    for (; k + ways <= depth; k += ways) {
+    for (int k = 0; k < whole; k += ways) {
         UNROLLED for (int i = 0; i < 16; i++) {
             const int row = i / count / ways, way = i / count % ways, column = i % count * LANES;
             if (row < rows)
                 sums[i] += x[row * x_pitch + k + way] * load(w + (k + way) * w_pitch + column, LANES_AT(column, width));
         }
     }
-    for (; k < depth; k++) {
+    for (int k = whole; k < depth; k++) {
         UNROLLED for (int i = 0; i < 16; i++) {
             if (i < count) sums[i] += x[k] * load(w + k * w_pitch + i * LANES, LANES_AT(i * LANES, width));
         }
@@ -369,9 +403,9 @@ INLINE void product_band(float *y, int y_pitch, const float *x, int x_pitch, con
 
 INLINE void product_strip(float *y, int y_pitch, const float *x, int x_pitch, const float *w, int depth, int rows, int width)
 {
-    int row = 0;
-    for (; row + 4 <= rows; row += 4) product_band(y + row * y_pitch, y_pitch, x + row * x_pitch, x_pitch, w, depth, 4, width);
-    for (; row < rows; row++) product_band(y + row * y_pitch, y_pitch, x + row * x_pitch, x_pitch, w, depth, 1, width);
+    const int whole = rows / 4 * 4;
+    for (int i = 0; i < whole; i += 4) product_band(y + i * y_pitch, y_pitch, x + i * x_pitch, x_pitch, w, depth, 4, width);
+    for (int i = whole; i < rows; i++) product_band(y + i * y_pitch, y_pitch, x + i * x_pitch, x_pitch, w, depth, 1, width);
 }
 
 /* y[rows][width] = x[rows][depth] w[depth][width], where w lies in strips of 64 columns, and then one of the rest. */

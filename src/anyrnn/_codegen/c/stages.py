@@ -72,7 +72,7 @@ class Stages:
     def _parts(self) -> list[Part]:
         graph, step = self._lowered.graph, self._step
         with contextlib.suppress(NotFusable):
-            pipeline = Pipeline(step, self._forward, backward_sweep(graph, step, []), lambda node: node.op != "checked")
+            pipeline = Pipeline(step, self._forward, backward_sweep(graph, step, []), _runs_in_tiles)
             return [] if pipeline.is_narrow else pipeline.forward.parts
         return []
 
@@ -130,6 +130,7 @@ class Stages:
         (start, _), pitch = self.streams[source.base if is_view else source]
         rows, weight = address(start, source.params.offset if is_view else 0), self._packed(node)
         text("", comment_on([node]))
+        self._scratch.passes += 1
         if m == 1 or pitch == m * k:
             text(f"product({result}, {rows}, {pitch if m == 1 else k}, {weight}, n{f' * {m}' * (m > 1)}, {k}, {n});")
             return
@@ -197,6 +198,7 @@ class Stages:
         results = {("carry", at): new for at, (_, new) in carry.items()} | results
         passes = Passes(results, [], [key for key in given if isinstance(key, Node)], domain_of, self._repeats)
         scratch.begin_stage()
+        scratch.passes += len(passes.items)
         memory: dict[Any, Place] = dict(tables)
         late = []
         for at, (old, _) in carry.items():
@@ -225,6 +227,10 @@ class Stages:
             text.lines += body.lines
             text(*late)
         text(*(f"memcpy({homes[at]}, state{at}, {old.size} * sizeof *state{at});" for at, (old, _) in carry.items()))
+
+
+def _runs_in_tiles(node: Node) -> bool:
+    return node.op != "checked" and not (node.op == "cast" and node.params)
 
 
 def _copy(target: str, source: str, size: int) -> str:

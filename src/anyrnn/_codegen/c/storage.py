@@ -49,7 +49,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self.sizes, self.used = Counter[str](), Counter[str]()
-        self.stack_bytes = self._local_bytes = 0
+        self.stack_bytes = self._local_bytes = self.passes = 0
         self._lasting = Counter[str]()
 
     def begin_function(self) -> None:
