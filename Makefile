@@ -17,7 +17,7 @@ WINDOWS_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,platforms scan keys ser
 # Bytecode is written at a module's first import, which spares pip the thousands that are never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-huge test-arm test-c test-wasm test-cortex-m4 test-cuda test-torch test-triton test-windows test-install lint bench bench-packages
+.PHONY: demo test test-long test-huge test-arm test-c test-wasm test-cortex-m4 test-cuda test-torch test-triton test-windows test-install lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m anyrnn demo $(FILES)
@@ -94,11 +94,17 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# All of docs/performance.md. RTNEURAL names a checkout of it, and EARTHQUAKES the data of examples/earthquakes.py.
 bench: $(VENV)/.installed
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[bench]"
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[bench,jax]"
+	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/packages.txt
+	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
 	$(BIN)/python benchmarks/speed.py --odd --skip "compiled cell"
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/states.py
+	$(BIN)/python benchmarks/package_loops.py
+	$(BIN)/python benchmarks/whole_models.py
+	$(BIN)/python benchmarks/packages.py
 	$(BIN)/python benchmarks/families.py
 	$(BIN)/python benchmarks/families.py --float64
 	$(BIN)/python benchmarks/decoding.py
@@ -112,14 +118,6 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/exported.py $(if $(RTNEURAL),--rtneural $(RTNEURAL))
 	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png
 	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))
-
-bench-packages: $(VENV)/.installed
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[packages,jax,onnx]"
-	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/packages.txt
-	$(BIN)/python benchmarks/packages.py
-	$(BIN)/python benchmarks/package_loops.py
-	$(BIN)/python benchmarks/whole_models.py
-	$(BIN)/python benchmarks/states.py
 
 $(VENV)/emulated_cuda.so: tests/emulated_cuda.cpp $(VENV)/.installed-dev
 	torch=$$($(BIN)/python -c "import torch; print(torch.__path__[0])"); \

@@ -1,4 +1,4 @@
-"""Loops from packages on PyPI, unedited, with and without `fuse`. `make bench-packages` installs them."""
+"""Loops from packages on PyPI, unedited, with and without `fuse`. `make bench` installs them."""
 
 import argparse
 import ast

@@ -1,4 +1,4 @@
-"""Steps from packages on PyPI, unchanged, under scan and in a plain loop. `make bench-packages` installs them."""
+"""Steps from packages on PyPI, unchanged, under scan and in a plain loop. `make bench` installs them."""
 
 import argparse
 import importlib.util

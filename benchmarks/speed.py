@@ -13,6 +13,13 @@ from workloads import WORKLOADS
 
 SHAPES = {"S": (128, 8, 32), "M": (128, 32, 64), "L": (128, 32, 128), "XL": (128, 64, 256)}
 ODD_SHAPES = ["100,5,19", "77,13,67", "201,27,100", "128,45,190", "128,9,250", "128,16,192", "33,61,177"]
+TITLES = {
+    "dense": "LSTM",
+    "ragged": "LSTM on unequal lengths",
+    "episodes": "LSTM with episode starts",
+    "gru": "GRU",
+    "custom": "LayerNorm LSTM",
+}
 
 
 def read_shape(text):
@@ -38,6 +45,28 @@ def contenders_for(workload, case, skipped):
     return contenders
 
 
+def draw(speeds, shapes, path):
+    """`speeds` has a ratio for each shape, by workload and peer."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.45 * len(speeds)), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(shapes)
+    for at, shape in enumerate(shapes):
+        places = [row - 0.4 + (at + 0.5) * height for row in range(len(speeds))]
+        widths = [ratios[at] - 1 for ratios in speeds.values()]
+        bars = axes.barh(places, widths, height, left=1, label="{1} rows of width {2}".format(*read_shape(shape)))
+        axes.bar_label(bars, [f"{width + 1:.1f}x" for width in widths], padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlabel=f"anyrnn's speed over the peer's, training on {torch.get_num_threads()} CPU threads")
+    axes.set_xticks([1, 2, 5, 10, 20], ["the peer", "2x", "5x", "10x", "20x"])
+    axes.set_yticks(range(len(speeds)), [f"{TITLES[workload]}\nover {peer}" for workload, peer in speeds], fontsize=9)
+    axes.invert_yaxis()
+    axes.margins(x=0.08, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(shapes), frameon=False, fontsize=9)
+    figure.savefig(path, dpi=120)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -45,6 +74,7 @@ def main(argv=None):
     parser.add_argument("--odd", action="store_const", const=ODD_SHAPES, dest="shapes", help="odd shapes instead")
     parser.add_argument("--seconds", type=float, default=4, help="for each workload and shape")
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help='such as JAX or "compiled cell"')
+    parser.add_argument("--plot", metavar="FILE", help="draws the ratios; needs matplotlib")
     args = parser.parse_args(argv)
     if importlib.util.find_spec("jax") is None:
         print('JAX is left out; pip install ".[jax]" adds it.')
@@ -57,6 +87,7 @@ def main(argv=None):
     rate = matmul_rate()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, matmul rate {rate / 1e9:.0f} GFLOP/s")
     print("Ratios are the peer's time over anyrnn's: the median, with quartiles.")
+    speeds = {}
     for workload in args.workloads:
         print(f"\n{workload}")
         medians = defaultdict(list)
@@ -71,6 +102,9 @@ def main(argv=None):
                 line += f"   {peer} {ratio(theirs, ours)}"
             print(line, flush=True)
         print("  geometric mean:", ", ".join(f"{peer} {geometric_mean(of):.2f}x" for peer, of in medians.items()))
+        speeds |= {(workload, peer): ratios for peer, ratios in medians.items()}
+    if args.plot:
+        draw(speeds, args.shapes, args.plot)
 
 
 if __name__ == "__main__":

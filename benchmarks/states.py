@@ -1,4 +1,4 @@
-"""Large and small states beside the best peers, on one thread. `make bench-packages` installs those."""
+"""Large and small states beside the best peers, on one thread. `make bench` installs those."""
 
 import argparse
 import copy

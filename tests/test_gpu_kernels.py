@@ -108,7 +108,11 @@ def test_steps_are_captured_once_and_replayed(stepwise, monkeypatch):
     monkeypatch.setattr(graphs, "_side_stream", mock.MagicMock())
     monkeypatch.setattr(jit, "launch", recording(launch))
     monkeypatch.setattr(torch, "mm", recording(mm))
-    compare(nn.RNNCell(2, 9), torch.randn(23, 2, 2), backend="triton", starts=torch.rand(23, 2) < 0.1)
+    cell, x, starts = nn.RNNCell(2, 9), torch.randn(23, 2, 2), torch.rand(23, 2) < 0.1
+    compare(cell, x[:3], backend="triton", starts=starts[:3])
+    assert replays, "the check at first use reaches the graph, even if the call does not"
+    replays.clear()
+    compare(cell, x, backend="triton", starts=starts)
     assert [len(replay) for replay in replays] == [2 * graphs.STEPS_PER_GRAPH] * 2 * (22 // graphs.STEPS_PER_GRAPH)
 
 
