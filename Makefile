@@ -25,9 +25,10 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-# The soaks, the fuzzing and the guard pages at full size.
+# The soaks, the fuzzing and the guard pages at full size, and all cases of the slow tests.
 test-long: $(VENV)/.installed-dev
 	LONG=1 $(BIN)/python -m pytest -rP tests/test_bad_days.py tests/test_bounds.py tests/test_fuzz.py
+	LONG=1 $(BIN)/python -m pytest -n 2 -m sampled
 
 # Tensors past 2^31 elements. It needs 11 GB of memory.
 test-huge: $(VENV)/.installed-dev
@@ -65,7 +66,7 @@ test-triton: $(addprefix test-triton-,$(TRITONS))
 
 test-triton-%: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/triton-$* triton==$*
-	PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -m pytest -n 2 tests/test_gpu_compiling.py
+	LONG=1 PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -m pytest -n 2 tests/test_gpu_compiling.py
 
 # Python and the wheels for Windows, under Wine. It needs wine, and micromamba to fetch that Python.
 test-windows: export WINEPREFIX = $(abspath $(WINDOWS))/wine

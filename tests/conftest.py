@@ -10,6 +10,7 @@ import gpu
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch.utils.data import DataLoader
 
 from anyrnn._codegen.cpu import memory, plan, runner
 from anyrnn._compiler import pipeline
@@ -23,6 +24,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+torch.manual_seed(0)  # for what test modules make when they are imported
 
 
 # Triton's interpreter is slow. Of the cases that a test shares with the other backends, it takes one in so many.
@@ -45,6 +47,11 @@ def pytest_collection_modifyitems(config, items):
 
     if not config.getoption("--all-on-triton"):
         items[:] = itertools.filterfalse(is_left_out, items)
+    if not os.environ.get("LONG"):
+        cases = collections.defaultdict(itertools.count)
+        items[:] = [
+            item for item in items if not (item.get_closest_marker("sampled") and next(cases[item.function]) % 2)
+        ]
 
 
 @pytest.fixture
@@ -85,6 +92,16 @@ def _strict_kernels(monkeypatch):
     monkeypatch.setattr(runner, "WORK_PER_WORKER", 1)
     monkeypatch.setattr(plan, "MIN_WAKINGS_SAVED", 0)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _stopped_workers(monkeypatch):
+    """Left to the garbage collector, a DataLoader that has raised waits five seconds for each worker."""
+    made, get_iterator = [], DataLoader._get_iterator
+    monkeypatch.setattr(DataLoader, "_get_iterator", lambda loader: made.append(get_iterator(loader)) or made[-1])
+    yield
+    for iterator in made:
+        getattr(iterator, "_shutdown_workers", lambda: None)()
 
 
 @pytest.fixture

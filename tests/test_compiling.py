@@ -29,6 +29,7 @@ def compiled(model, backend="aot_eager", **options):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_one_graph_for_all_sizes(name):
     model = MODELS[name]()
     fast, counter = compiled(model, dynamic=True)
@@ -40,6 +41,7 @@ def test_one_graph_for_all_sizes(name):
 
 
 @pytest.mark.parametrize("name", ["learned state", "two layers"])
+@pytest.mark.sampled
 def test_with_inductor(name):
     model = MODELS[name]()
     fast, counter = compiled(model, "inductor")

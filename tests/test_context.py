@@ -13,6 +13,7 @@ from anyrnn._trace import cache as trace_cache
 
 @pytest.mark.parametrize("backend", COMPILED)
 @pytest.mark.parametrize("name", ["dot-attention", "additive-attention"])
+@pytest.mark.sampled
 def test_two_sources(name, backend):
     family = FAMILIES[name](STEPS, ROWS, 19)
     for options in ({}, {"reverse": True, "memory": "900kB", **random_flags(STEPS, ROWS)}):

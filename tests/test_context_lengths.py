@@ -56,6 +56,7 @@ ANY_LENGTH = {name: attend for name, attend in ATTENTIONS.items() if name != "ha
 
 
 @pytest.mark.parametrize("name", ANY_LENGTH)
+@pytest.mark.sampled
 def test_one_trace_serves_all_lengths(name, captures):
     cell = Decoder(ANY_LENGTH[name])
     for length in (15, 18, 70, 3):

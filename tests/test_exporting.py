@@ -31,6 +31,7 @@ def example(model):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_an_exported_program_takes_other_sizes_and_trains(name):
     model, file = MODELS[name](), io.BytesIO()
     torch.export.save(torch.export.export(model, **example(model)), file)
@@ -49,6 +50,7 @@ def test_strict_export(name):
 
 
 @pytest.mark.parametrize("imports", ["anyrnn, torch", "torch, anyrnn"])
+@pytest.mark.sampled
 def test_it_loads_in_a_process_that_has_only_imported_anyrnn(imports, tmp_path):
     model = MODELS["every flag"]()
     torch.export.save(torch.export.export(model, **example(model)), tmp_path / "model.pt2")
@@ -63,6 +65,7 @@ def test_it_loads_in_a_process_that_has_only_imported_anyrnn(imports, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in ("memory", "staged", "a pair")])
+@pytest.mark.sampled
 def test_onnx_has_a_loop(name):
     model = MODELS[name]().eval()
     if name == "learned state":

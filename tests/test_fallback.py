@@ -248,10 +248,12 @@ def test_a_cell_that_works_in_place_harms_nothing(backend):
     assert not state.any()
 
 
-def test_a_step_past_the_size_limit():
+def test_a_step_past_the_size_limit(monkeypatch):
+    monkeypatch.setattr("anyrnn._compiler.graph.MAX_NODES", 500)
+
     def long(z):
-        for _ in range(3000):
+        for _ in range(300):
             z = z.sin() * 1.01
         return z
 
-    assert "limit of 5000 operations" in anyrnn.explain(Elman(shape=long), X).reason
+    assert "limit of 500 operations" in anyrnn.explain(Elman(shape=long), X).reason

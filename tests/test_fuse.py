@@ -56,6 +56,7 @@ def test_what_cannot_be_fused_runs_as_written(name):
 
 @pytest.mark.filterwarnings("ignore:anyrnn.fuse has fused nothing")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPS", "20"))))
+@pytest.mark.sampled
 def test_a_random_loop(seed, tmp_path):
     choose = random.Random(seed)
     (path := tmp_path / "loop.py").write_text(source := random_source(choose))

@@ -55,6 +55,7 @@ SOURCE = """
     ("architecture", "designs"),
     [(80, [("float32", 64), ("float16", 100)]), (90, [("tf32", 256), ("bfloat16", 64), ("float32", 768)])],
 )
+@pytest.mark.sampled
 def test_kernels_compile_once_and_fit(architecture, designs, tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     source = SOURCE.format(architecture=architecture, designs=designs)

@@ -155,12 +155,17 @@ def assert_same_as_unbounded(make, more=1.5, seed=torch.manual_seed, prepare=lam
         assert_close(ours, theirs, floor=1)
 
 
+def unsettled_spectral_norm():
+    """Each step of its power iteration moves the gradient."""
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))
+    nn.init.orthogonal_(layer.parametrizations.weight.original).data.mul_(torch.linspace(0.8, 1, 5))
+    return layer
+
+
 @pytest.mark.parametrize("more", [1, 4])
-@pytest.mark.parametrize(
-    "shape", [nn.Dropout(0.4), nn.BatchNorm1d(5), nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))]
-)
-def test_cells_that_draw_or_change(shape, more):
-    assert_same_as_unbounded(lambda: Elman(shape=shape), more, prepare=nn.Module.eval)
+@pytest.mark.parametrize("make", [lambda: nn.Dropout(0.4), lambda: nn.BatchNorm1d(5), unsettled_spectral_norm])
+def test_cells_that_draw_or_change(make, more):
+    assert_same_as_unbounded(lambda: Elman(shape=make()), more, prepare=nn.Module.eval)
 
 
 def test_a_cell_with_a_counter_its_own_generator_and_a_mask_drawn_once():

@@ -14,6 +14,7 @@ NAMES = sorted(set(re.findall(r'"(torch[\w.]*:[\w.]+)"', Path(_torch.__file__).r
 # Each name is hidden while anyrnn looks for it, in a process of its own. Torch itself goes on using its own.
 PROGRAM = """
     import functools, importlib, os, sys, traceback, warnings, torch
+    import llvmlite.binding, torch._dynamo  # once, and not in each process
     from torch import nn
     torch.set_num_threads(1)
 

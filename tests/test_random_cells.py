@@ -11,6 +11,7 @@ from random_cells import CPU_OPS, OPS, RandomCell
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CELLS", "24"))))
 @pytest.mark.parametrize("kernels", ["fused", "triton"])
+@pytest.mark.sampled
 def test_every_backend_agrees_with_the_float64_loop(seed, kernels):
     choose = random.Random(seed)
     width, length = choose.choice([3, 7, 16, 19, 33]), choose.choice([1, 2, 9, 17])

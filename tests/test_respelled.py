@@ -78,6 +78,7 @@ MATRICES = {
 @pytest.mark.parametrize(
     ("name", "size"), [(name, 5) for name in MATRICES] + [("inv", 1), ("inv", 16), ("cholesky", 16)]
 )
+@pytest.mark.sampled
 def test_a_matrix_of_the_state(name, size):
     cell = Step(lambda self, x, h: torch.tanh(MATRICES[name](h @ self.w + x / 3, x)), w=(size, size))
     assert_as_the_loop(cell, torch.randn(4, 3, size, size), torch.randn(3, size, size) / 2, tolerance=1e-4)

@@ -18,6 +18,7 @@ backends = pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("hidden", [1, 19, 67])
 @pytest.mark.parametrize("cell_type", CELLS)
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sampled
 def test_cells_at_any_width(cell_type, hidden, backend):
     cell = cell_type(7, hidden)
     if cell_type is LayerNormLSTM and hidden == 1:

@@ -15,6 +15,7 @@ def test_no_cell_is_left_out():
 
 @pytest.mark.parametrize("name", zoo.NAMES)
 @pytest.mark.parametrize(("backend", "steps"), [("fused", 9), ("triton", 4)])
+@pytest.mark.sampled
 def test_a_cell_fuses(name, backend, steps):
     inputs, hidden = 19 if name == "IntersectionRNN" else 7, 19  # that one has a highway from its input
     cell = getattr(torchrecurrent, f"{name}Cell")(inputs, hidden)

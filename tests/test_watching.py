@@ -14,6 +14,7 @@ import functools
 import gc
 import itertools
 import logging
+import operator
 import os
 import pickle
 import queue
@@ -415,6 +416,83 @@ def test_other_threads_keep_their_writes_and_their_draws():
         asked.put(False)
         thread.join()
     assert 5 < shared.served == len(drawn) == len(set(drawn))
+
+
+class Tally:
+    """Each method counts without a plain assignment."""
+
+    def __init__(self):
+        self.items, self.numbers, self.table, self.layer = [], np.zeros(1), collections.Counter(), nn.Identity()
+        self.note, self.put = self.items.append, functools.partial(self.table.update, "a")
+        self.layer.seen, self.keep, self.grow = 0, setattr, self.items.__iadd__
+
+    def by_a_bound_method(self):
+        self.note(0)
+
+    def by_a_partial(self):
+        self.put()
+
+    def by_an_operator(self):
+        items = self.items
+        items += [0]
+
+    def by_an_arrays_operator(self):
+        numbers = self.numbers
+        numbers += 1
+
+    def by_a_ufunc(self):
+        np.subtract(self.numbers, -1, out=self.numbers)
+
+    def by_a_function(self):
+        operator.setitem(self.table, "a", self.table["a"] + 1)
+
+    def by_a_special_method(self):
+        self.grow([0])
+
+    def by_another_name(self):
+        self.keep(self.layer, "seen", self.layer.seen + 1)
+
+    def count(self):
+        return len(self.items) + int(self.numbers[0]) + self.table["a"] + self.layer.seen
+
+
+@pytest.fixture
+def idle_thread():
+    """As tqdm, torch.compile and notebooks leave one."""
+    forget_scopes()
+    (thread := threading.Thread(target=(stop := threading.Event()).wait)).start()
+    yield
+    stop.set()
+    thread.join()
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+@pytest.mark.parametrize("memory", [None, 90_000])
+@pytest.mark.parametrize("way", [name for name in vars(Tally) if name.startswith("by_")])
+def test_its_own_writes_are_not_taken_for_another_threads(way, memory, idle_thread):
+    x, found = torch.randn(60, 2, 3), []
+    for run in (functools.partial(anyrnn.scan, memory=memory), by_hand):
+        torch.manual_seed(0)
+        count = getattr(tally := Tally(), way)
+        cell = Elman(shape=lambda z, count=count, tally=tally: (count(), z / tally.count())[1])
+        y = run(cell, x, torch.zeros(2, 5))[0]
+        found.append([y, *torch.autograd.grad(y.square().sum(), cell.parameters())])
+        assert tally.count() == len(x)
+    list(map(assert_close, *found))
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs")
+@pytest.mark.parametrize("memory", [None, 90_000])
+@pytest.mark.parametrize("normed", [nn.utils.parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_nor_are_those_of_torchs_own_code(normed, memory, idle_thread):
+    x, found = torch.randn(60, 2, 3), []
+    for run in (functools.partial(anyrnn.scan, memory=memory), by_hand):
+        torch.manual_seed(0)
+        cell = Elman(shape=normed(nn.Linear(5, 5)))
+        nn.init.orthogonal_([*cell.parameters()][-1]).data.mul_(torch.linspace(0.8, 1, 5))  # u and v are far from rest
+        y = run(cell, x, torch.zeros(2, 5))[0]
+        found.append([y, *cell.buffers(), *torch.autograd.grad(y.square().sum(), cell.parameters())])
+    list(map(assert_close, *found))
 
 
 def test_a_step_that_repeats_does_no_arithmetic():

@@ -12,7 +12,7 @@ import logging
 import queue
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -39,6 +39,12 @@ _SETS_ANY_NAME = frozenset(
 _MUTATORS = frozenset(
     {"append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "rotate", "fill"}
     | {"update", "setdefault", "add", "discard", "reverse", "sort", "heappush", "heappop", "move_to_end"}
+    | {"setitem", "delitem", "iadd", "__setitem__", "__delitem__", "__iadd__", "insort", "shuffle", "copyto", "put"}
+)
+# Through these, torch's own code writes to a module.
+_MODULE_SETTERS = frozenset(
+    id(method.__code__)
+    for method in (nn.Module.__setattr__, nn.Module.__delattr__, nn.Module.register_buffer, nn.Module.add_module)
 )
 
 
@@ -50,6 +56,7 @@ class Scope:
         self.names: frozenset[str] = frozenset({"__call__", "__wrapped__", "forward", "parametrizations", "training"})
         self.assigned: frozenset[str] = frozenset()
         self.reflects = self.assigns_any = self.changes_containers = False
+        self.updates_in_place = False  # by `+=` or `out=`, which is mostly on tensors and numbers
         self.scripts: dict[Any, Any] = {}  # by the fingerprint of the settings and the form of the call
         self.settled: set[int] = set()  # hashes of settings and records that were found to have no effect
 
@@ -63,10 +70,16 @@ class Scope:
         self.names |= named | {code.co_name}
         self.assigned |= {op.argval for op in stores if op.opname.endswith(("_ATTR", "_GLOBAL", "_DEREF"))}
         self.reflects |= not _REFLECTIVE.isdisjoint(code.co_names)
-        self.assigns_any |= not _SETS_ANY_NAME.isdisjoint(code.co_names)
-        self.changes_containers |= not _MUTATORS.isdisjoint(code.co_names)
+        self.add_calls(code.co_names)
         self.changes_containers |= any(op.opname.endswith(("_SUBSCR", "_SLICE")) for op in stores)
+        self.updates_in_place |= any(op.opname == "BINARY_OP" and op.argrepr.endswith("=") for op in ops)
+        self.updates_in_place |= any(type(constant) is tuple and "out" in constant for constant in code.co_consts)
         self.codes[id(code)] = code
+
+    def add_calls(self, names: Collection[str]) -> None:
+        """Of the functions and methods that a step may call."""
+        self.assigns_any |= not _SETS_ANY_NAME.isdisjoint(names)
+        self.changes_containers |= not _MUTATORS.isdisjoint(names)
 
     @property
     def may_write(self) -> bool:
@@ -132,6 +145,7 @@ def on_each_call(
     notice: Callable[[types.FrameType], None],
     notice_reseeding: Callable[[], None],
     notice_output: Callable[[], None],
+    notice_assignment: Callable[[str], None],
     vet: Callable[[Any], None] | None,
 ) -> Iterator[None]:
     """Shows this thread's new frames before they run. A profiler cannot be put back once replaced, but a tracer can.
@@ -151,6 +165,8 @@ def on_each_call(
             return
         if frame.f_code is logging.Logger._log.__code__ and id(_callers_code(frame)) in shown:
             notice_output()
+        if id(frame.f_code) in _MODULE_SETTERS:
+            notice_assignment(frame.f_locals["name"])
         name = frame.f_globals.get("__name__")
         if not is_followed(name):
             if vet and frame.f_back and id(frame.f_back.f_code) in shown:

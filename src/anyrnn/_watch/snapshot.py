@@ -251,8 +251,12 @@ class ObjectSnapshot:
             self._hold(Kind.ARRAY, value, value)
         elif kind is torch.jit.ScriptFunction:
             self.opaque = True
+        elif kind is types.MethodWrapperType:
+            self.scope.add_calls([value.__name__])
+            self._follow(value, [("", value.__self__)])
         elif kind is types.BuiltinFunctionType:
             owner = value.__self__
+            self.scope.add_calls([value.__name__])  # the step may know it by another name
             self.settings.append(value.__qualname__)
             self.has_unknown |= value.__module__ in ("time", "posix", "nt", "io", "_io")
             self.opaque |= type(owner).__name__.startswith(("PyCapsule", "pybind11")) and is_followed(value.__module__)
@@ -328,12 +332,15 @@ class ObjectSnapshot:
             if not may_print:
                 raise Irreversible("it prints, logs or writes to a file, a queue or a context variable as it runs")
 
+        def notice_assignment(name: str) -> None:
+            self.scope.assigned |= {name}
+
         self._searching = True
         self._walk()
         collects = gc.isenabled()
         gc.disable()  # or a collection's callbacks and finalizers would pass for the step's own code
         try:
-            with on_each_call(notice, notice_reseeding, notice_output, vet):
+            with on_each_call(notice, notice_reseeding, notice_output, notice_assignment, vet):
                 yield
         finally:
             if collects:
@@ -384,7 +391,8 @@ class ObjectSnapshot:
         if holder.kind is Kind.GENERATOR or threading.active_count() == 1:
             return True
         if holder.kind in (Kind.ITEMS, Kind.SEQUENCE, Kind.ARRAY):
-            return scope.changes_containers or self._origins.get(id(holder.value), "   ")[2] in scope.assigned
+            is_assigned = self._origins.get(id(holder.value), "   ")[2] in scope.assigned
+            return scope.changes_containers or scope.updates_in_place or is_assigned
         return key in scope.assigned or scope.assigns_any
 
     def present(self) -> dict[int, Any]:
