@@ -68,15 +68,20 @@ test-triton-%: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/triton-$* triton==$*
 	LONG=1 PYTHONPATH=$(abspath $(VENV))/triton-$* $(BIN)/python -m pytest -n 2 tests/test_gpu_compiling.py
 
+# That Python does not start if its streams are files, so they are pipes.
+under_wine = bash -o pipefail -c ": | wine $(WINDOWS)/python.exe $(1) 2>&1 | cat"
+
 # Python and the wheels for Windows, under Wine. It needs wine, and micromamba to fetch that Python.
 test-windows: export WINEPREFIX = $(abspath $(WINDOWS))/wine
 test-windows: export WINEDEBUG = -all
+# Wine's own C runtime lacks functions that NumPy calls.
+test-windows: export WINEDLLOVERRIDES = ucrtbase=n,b
 test-windows:
 	test -d $(WINDOWS) || micromamba create --yes --quiet --prefix $(abspath $(WINDOWS)) --platform win-64 -c conda-forge python=3.11
 	wine winecfg -v win10
-	wine $(WINDOWS)/python.exe -m ensurepip
-	wine $(WINDOWS)/python.exe -m pip install --quiet $(TORCH) --editable . hypothesis pandas pyarrow pytest
-	wine $(WINDOWS)/python.exe -m pytest $(WINDOWS_TESTS)
+	$(call under_wine,-m ensurepip)
+	$(call under_wine,-m pip install --quiet --no-compile --no-warn-script-location $(TORCH) --editable . hypothesis pandas pyarrow pytest)
+	$(call under_wine,-m pytest $(WINDOWS_TESTS))
 
 # Installs the last commit outside the checkout, from a wheel and then from a git URL, and runs the demo from each.
 test-install:

@@ -1,5 +1,6 @@
 """The layers under torch's compilers and modes, and wherever kernels cannot serve."""
 
+import functools
 import io
 
 import pytest
@@ -53,10 +54,14 @@ def test_torchs_op_where_kernels_cannot_serve(run, sweeps):
     assert not sweeps
 
 
+def node_of(layer, x):
+    return type(layer(x)[0].grad_fn).__name__
+
+
 def test_torchs_op_in_a_worker():
     ours, theirs = pair("GRU")
-    loader = DataLoader([X], None, num_workers=1, collate_fn=lambda x: type(ours(x)[0].grad_fn).__name__)
-    assert list(loader) == [type(theirs(X)[0].grad_fn).__name__]
+    loader = DataLoader([X], None, num_workers=1, collate_fn=functools.partial(node_of, ours))
+    assert list(loader) == [node_of(theirs, X)]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"lengths": LENGTHS}])

@@ -29,6 +29,7 @@ from anyrnn._core.no_dynamo import break_graph
 from anyrnn._core.specs import RowSpec, Sampler
 from anyrnn._core.trees import LEAF, NOTHING, Structure
 from anyrnn._graph.op import op_for
+from anyrnn._graph.patches import ROWS_DO_NOT_FIT
 from anyrnn._graph.request import Request, capture_of, made_up_call, op_call, spec_of
 from anyrnn._graph.subgraphs import SubgraphCell, step_argument, step_results
 from anyrnn._run.bound_cell import BoundCell, FrozenBase, bind_cell
@@ -79,7 +80,7 @@ def trace_scan(cell: Any, x: Any, state: Any = None, **options: Any) -> tuple[An
     counts = [*ROW_COUNTS, _ask_present_value(request.rows)]
     form, from_none = StepSpec(request.x, request.context, NOTHING), []
     if state is None and initial is None:
-        traced = [wrap(_step, cell, request, form, None, rows) for rows in counts + symbolic]
+        traced = _steps(cell, request, form, None, counts + symbolic)
         from_none, result = [mark for mark, _ in traced], traced[0][1]
         if is_pair(result) and not isinstance(cell, nn.LSTMCell) and _ask_whether_state_is_second(cell, request):
             result = result[1]
@@ -89,7 +90,7 @@ def trace_scan(cell: Any, x: Any, state: Any = None, **options: Any) -> tuple[An
     if initial_state and initial is None and torch.is_grad_enabled() and isinstance(cell, nn.Module):
         leaves = _tied(leaves, cell)
     form = StepSpec(request.x, request.context, structure)
-    traced = [wrap(_step, cell, request, form, leaves, rows) for rows in counts + symbolic]
+    traced = _steps(cell, request, form, leaves, counts + symbolic)
     outputs, output_structure, following = traced[0][1]
     groups = request.sequences, request.constants, leaves, starts_from
     steps = [mark for mark, _ in traced], from_none
@@ -119,6 +120,14 @@ def _initial_state_of(cell: Any) -> Any:
     if found is None and not isinstance(cell, nn.Module) and getattr(cell, "__name__", "") in ("forward", "__call__"):
         found = getattr(getattr(cell, "__self__", None), "initial_state", None)
     return found if found is not None and not isinstance(found, Tensor) else None
+
+
+def _steps(cell: Any, request: Request, form: StepSpec, state: list[Tensor] | None, counts: list[int]) -> list[Any]:
+    try:
+        return [wrap(_step, cell, request, form, state, rows) for rows in counts]
+    except RuntimeError as failure:  # from torch 2.14, an op that fails on fake tensors raises in the traced code
+        break_graph(f"{ROWS_DO_NOT_FIT}\n{failure.args[0] if failure.args else ''}")
+        raise
 
 
 def _step(cell: Any, request: Request, form: StepSpec, state: list[Tensor] | None, rows: int) -> tuple[Tensor, Any]:

@@ -9,6 +9,11 @@ from torch import nn
 from anyrnn import _torch
 from anyrnn._core.errors import PACKAGE
 
+ROWS_DO_NOT_FIT = (
+    "anyrnn cannot compile this cell into one op, because it fails on other numbers of rows than the call's. Take "
+    "sizes from the step's own x and pass what each row has as context=, or leave out fullgraph=True."
+)
+
 
 def register() -> None:
     _take_layers_and_floats()
@@ -28,11 +33,7 @@ def _break_where_rows_do_not_fit() -> None:
         try:
             describe()
         except unsupported as failure:
-            raise unsupported(
-                "anyrnn cannot compile this cell into one op, because it fails on other numbers of rows than the "
-                "call's. Take sizes from the step's own x and pass what each row has as context=, or leave out "
-                f"fullgraph=True.\n{failure}"
-            ) from None
+            raise unsupported(f"{ROWS_DO_NOT_FIT}\n{failure}") from None
 
     setattr(utils, _torch.AS_RUNTIME_ERROR, as_break)
 
