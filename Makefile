@@ -71,13 +71,17 @@ test-triton-%: $(VENV)/.installed-dev
 # That Python does not start if its streams are files, so they are pipes.
 under_wine = bash -o pipefail -c ": | wine $(WINDOWS)/python.exe $(1) 2>&1 | cat"
 
-# Python and the wheels for Windows, under Wine. It needs wine, and micromamba to fetch that Python.
+# Python and the wheels for Windows, under Wine. It needs wine, clang and lld, and micromamba to fetch that Python.
+# Wine 8 lacks parts of the C runtime, what OpenMP calls to place its threads, and the DLL that safetensors seeds from.
 test-windows: export WINEPREFIX = $(abspath $(WINDOWS))/wine
 test-windows: export WINEDEBUG = -all
-# Wine's own C runtime lacks functions that NumPy calls.
-test-windows: export WINEDLLOVERRIDES = ucrtbase=n,b
+test-windows: export WINEDLLOVERRIDES = ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d
+test-windows: export KMP_AFFINITY = disabled
 test-windows:
 	test -d $(WINDOWS) || micromamba create --yes --quiet --prefix $(abspath $(WINDOWS)) --platform win-64 -c conda-forge python=3.11
+	cd $(WINDOWS) && echo "EXPORTS ProcessPrng=advapi32.SystemFunction036" > random.def \
+		&& clang --target=x86_64-pc-windows-msvc -c -xc /dev/null -o random.obj \
+		&& lld-link /dll /noentry /def:random.def /out:bcryptprimitives.dll random.obj
 	wine winecfg -v win10
 	$(call under_wine,-m ensurepip)
 	$(call under_wine,-m pip install --quiet --no-compile --no-warn-script-location $(TORCH) --editable . hypothesis pandas pyarrow pytest)

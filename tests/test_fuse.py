@@ -31,6 +31,44 @@ def test_an_idiom_fuses(name, captures):
         captures.clear()
 
 
+def is_true(late):
+    return late is True
+
+
+def matches(late):
+    match late, 0:
+        case True, _:
+            return True
+    return False
+
+
+def by_its_type(late):
+    return type(late) is bool and late
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn.fuse has fused nothing")
+@pytest.mark.parametrize("test", [is_true, matches, by_its_type])
+def test_a_branch_on_identity_or_type_that_turns_late(test):
+    def run(x, h, w):
+        for t, listed in enumerate(flags):
+            h = loops.step(x[t], h, w) if test(t >= 20) else h / 2 + x[t]
+            h = -h if test(listed) or (type(t) is int and t == 59) else h
+        return h
+
+    def in_a_callee(x, h, w):
+        for t in range(len(x)):
+            h = loops.step(x[t], h * ends(t), w)
+        return h
+
+    def ends(t):
+        return 0.0 if type(t) is int and t == 50 else 1.0
+
+    flags = [t >= 40 for t in range(60)]
+    assert_like_plain(run, fused := anyrnn.fuse(run), arguments(60, 3, 5))
+    assert "fused" in backends(fused)
+    assert_like_plain(in_a_callee, anyrnn.fuse(in_a_callee), arguments(60, 3, 5))
+
+
 @pytest.mark.parametrize("name", ["by_range", "read_back_from_a_buffer", "in_place", "a_generator"])
 def test_without_grad_and_against_float64(name):
     function, fused = loops.FUSED[name], anyrnn.fuse(loops.FUSED[name])

@@ -155,6 +155,16 @@ def assert_same_as_unbounded(make, more=1.5, seed=torch.manual_seed, prepare=lam
         assert_close(ours, theirs, floor=1)
 
 
+def test_a_submodule_that_is_built_on_the_way_is_named():
+    class Building(Elman):
+        def mix(self, x, h):
+            self.late = getattr(self, "late", None) or nn.Linear(5, 5)
+            return self.late(super().mix(x, h))
+
+    with pytest.raises(ValueError, match="builds a submodule as it runs"):
+        anyrnn.scan(Building(), torch.randn(200, 4, 3), memory="100KB", backend="reference")
+
+
 def unsettled_spectral_norm():
     """Each step of its power iteration moves the gradient."""
     layer = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))

@@ -70,6 +70,21 @@ def test_complex_state_is_saved(dtype, tmp_path):
     assert second.state().dtype is dtype and torch.equal(second.state(), first.state())
 
 
+def test_complex_state_loads_in_the_cells_precision():
+    class Turning(nn.Identity):
+        def initial_state(self, n):
+            return torch.zeros(n, 3, dtype=self.dtype)
+
+        def forward(self, x, h):
+            return 0.9j * h + x
+
+    single, double = anyrnn.Stateful(Turning()), anyrnn.Stateful(Turning())
+    single.cell.dtype, double.cell.dtype = torch.complex64, torch.complex128
+    single.step(torch.randn(2, 3, dtype=torch.complex64))
+    double.restore(single.snapshot())
+    assert torch.equal(double.state(), single.state().to(torch.complex128))
+
+
 def test_autocast_on_mps_is_seen():
     torch.set_autocast_enabled("mps", True)
     try:

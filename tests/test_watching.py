@@ -1,6 +1,7 @@
 """A kernel is used again only while the cell computes the same, and to find that out leaves no trace."""
 
 import array
+import bisect
 import collections
 import configparser
 import contextlib
@@ -425,6 +426,9 @@ class Tally:
         self.items, self.numbers, self.table, self.layer = [], np.zeros(1), collections.Counter(), nn.Identity()
         self.note, self.put = self.items.append, functools.partial(self.table.update, "a")
         self.layer.seen, self.keep, self.grow = 0, setattr, self.items.__iadd__
+        self.defaults, self.long, self.large = collections.defaultdict(int), [0] * 2000, {at: [0] for at in range(2000)}
+        self.tensor, self.optimizer = torch.zeros(1), torch.optim.SGD([torch.zeros(1)], 0)
+        self.tensor.uses = 0
 
     def by_a_bound_method(self):
         self.note(0)
@@ -441,7 +445,7 @@ class Tally:
         numbers += 1
 
     def by_a_ufunc(self):
-        np.subtract(self.numbers, -1, out=self.numbers)
+        np.subtract(self.numbers, -1, self.numbers)
 
     def by_a_function(self):
         operator.setitem(self.table, "a", self.table["a"] + 1)
@@ -449,11 +453,31 @@ class Tally:
     def by_a_special_method(self):
         self.grow([0])
 
+    def by_reading_a_missing_key(self):
+        return self.defaults[len(self.defaults)]
+
+    def by_a_library(self):
+        bisect.insort_left(self.items, 0)
+
+    def by_an_operator_on_a_long_list(self):
+        self.long += [0]
+
+    def by_an_item_of_a_large_dict(self):
+        self.large[7][0] += 1
+
+    def by_a_tensors_attribute(self):
+        self.tensor.uses += 1
+
+    def by_an_optimizers_setting(self):
+        self.optimizer.param_groups[0]["lr"] += 1
+
     def by_another_name(self):
         self.keep(self.layer, "seen", self.layer.seen + 1)
 
     def count(self):
-        return len(self.items) + int(self.numbers[0]) + self.table["a"] + self.layer.seen
+        lengths = len(self.items) + len(self.defaults) + len(self.long) - 2000
+        numbers = int(self.numbers[0]), self.table["a"], self.layer.seen, self.large[7][0], self.tensor.uses
+        return lengths + sum(numbers) + self.optimizer.param_groups[0]["lr"]
 
 
 @pytest.fixture
@@ -493,6 +517,41 @@ def test_nor_are_those_of_torchs_own_code(normed, memory, idle_thread):
         y = run(cell, x, torch.zeros(2, 5))[0]
         found.append([y, *cell.buffers(), *torch.autograd.grad(y.square().sum(), cell.parameters())])
     list(map(assert_close, *found))
+
+
+def drawing_evenly():
+    engine = torch.quasirandom.SobolEngine(5, scramble=True, seed=0)
+    return lambda z: z + engine.draw(1)
+
+
+def scheduled():
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD([torch.zeros(1)], 1.0), 0.9)
+    return lambda z: (scheduler.step(), z * scheduler.get_last_lr()[0])[1]
+
+
+def observed():
+    observer = torch.ao.quantization.RecordingObserver()
+    return lambda z: observer(z) / len(observer.tensor_val)
+
+
+def hooking():
+    layer, handles = nn.Identity(), []
+    return lambda z: (handles or handles.append(layer.register_forward_hook(lambda *args: args[2] / 2)), layer(z))[1]
+
+
+def caching_noise():
+    mask = functools.lru_cache(lambda size: torch.rand(size))
+    return lambda z: z * mask(5)
+
+
+@pytest.mark.filterwarnings("ignore:anyrnn runs", "ignore:Detected call")
+@pytest.mark.parametrize("make", [drawing_evenly, scheduled, observed, hooking, caching_noise])
+def test_effects_inside_torchs_objects_and_caches_happen_once(make):
+    found = []
+    for run in (anyrnn.scan, by_hand):
+        torch.manual_seed(3)
+        found.append(run(Elman(shape=make()), X, torch.zeros(2, 5))[0])
+    assert_close(*found)
 
 
 def test_a_step_that_repeats_does_no_arithmetic():

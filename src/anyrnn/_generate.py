@@ -21,7 +21,7 @@ from anyrnn._run.arguments import Call, call_on, read_backend, read_first_step, 
 from anyrnn._run.bound_cell import Cell, bind_cell
 from anyrnn._run.execute import run
 from anyrnn._watch.probe import MISFITS, check_fit
-from anyrnn._watch.snapshot import Irreversible
+from anyrnn._watch.scope import Irreversible
 
 Until = Callable[[Any], Tensor]
 

@@ -138,9 +138,8 @@ def _take_first(forward: Forward, replayer: Replayer, model: Model, chunk: Mappi
         return None
     if replayer.sources:
         require_outside_worker()
-    if (snapshot := ObjectSnapshot(model)).iterator is not None:
-        name = snapshot.name_of(snapshot.iterator)
-        raise ValueError(f"fold cannot run the model again in backward, because it advances the iterator {name}")
+    if reason := ObjectSnapshot(model).irreversible:
+        raise ValueError(f"fold cannot run the model again in backward, because {reason}")
     return replayer
 
 

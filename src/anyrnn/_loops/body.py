@@ -20,7 +20,7 @@ from anyrnn._loops.guess import Guess, Label, Loop
 from anyrnn._loops.items import Column, Items, Unbound, every
 from anyrnn._loops.places import Path, Place, PlaceId, Unreadable, leaves_of, parts_of, rebuilt
 from anyrnn._loops.tracks import Access, Slot, Track, as_columns, plain, read_access, varies
-from anyrnn._loops.varying import Span, Unfusable, Varying, Wrong, lifted, trials
+from anyrnn._loops.varying import Span, Unfusable, Varying, Wrong, lifted, trials, varying
 from anyrnn._torch import without_torch_function
 from anyrnn._trace.recorder import is_users
 from anyrnn._watch.record import QUERIES, memory_of
@@ -47,6 +47,7 @@ class Body(TorchFunctionMode):
     def __init__(self, guess: Guess, span: Span, provide: Provide, is_outside: Callable[[Tensor], bool]) -> None:
         super().__init__()
         self.guess, self.span, self._provide, self._is_outside = guess, span, provide, is_outside
+        span.has_plain_bools = guess.tests_identity
         self.slots: dict[int, Slot] = {}
         self.numbers: dict[Label, tuple[list[Any], torch.dtype]] = {}  # that have met a tensor
         self.entered: dict[PlaceId, Any] = {}  # what each place has been given
@@ -97,7 +98,7 @@ class Body(TorchFunctionMode):
         new: dict[Path, Any] = {}
         for path, leaf in leaves_of(value).items():
             if (label := ("place", at, path)) in self.guess.counters:
-                new[path] = Varying(self.guess.counters[label], self.span)
+                new[path] = varying(self.guess.counters[label], self.span)
             elif isinstance(leaf, Tensor) and label not in self.guess.constants:
                 new[path] = self._provide(label, lambda leaf=leaf: leaf)  # type: ignore[misc]
         return rebuilt(value, new, copies=True)

@@ -255,7 +255,7 @@ class Entry:
 
 class Report(list[Entry]):
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no loop over time and no recurrent layer has been met"
+        return "\n".join(map(str, self)) or "no recurrent layer and no loop over enough steps has been met"
 
 
 def _entries(session: _Session) -> list[Entry]:
@@ -268,7 +268,7 @@ def report(target: Any) -> Report:
 
     >>> import torch, anyrnn
     >>> anyrnn.report(anyrnn.fuse(torch.nn.GRU(4, 16)))
-    no loop over time and no recurrent layer has been met
+    no recurrent layer and no loop over enough steps has been met
     """
     if not isinstance(target, nn.Module):
         return Report(_entries(_session_of(target)))

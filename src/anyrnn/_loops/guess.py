@@ -47,6 +47,7 @@ class Guess:
     counters: dict[Label, list[Any]] = field(default_factory=dict)  # a number in a place, as it enters each step
     constants: set[Label] = field(default_factory=set)  # tensors in places that no step replaces
     unreadable: set[PlaceId] = field(default_factory=set)
+    tests_identity: bool = False  # as in `Scope`
     altered: set[int] = field(default_factory=set)  # the ids of tensors that are written to in place
     whole: set[int] = field(default_factory=set)  # of those, the buffers that are indexed in several ways
     # By id, the lists that it writes to, with how much each grows in a step. And where they are held.

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from anyrnn._loops.body import running
-from anyrnn._loops.collected import WrittenList
+from anyrnn._loops.collected import Growing, WrittenList
 from anyrnn._loops.tracks import Track, positions_in, varies
 from anyrnn._loops.varying import Varying, Wrong, lifted
 
@@ -70,6 +70,8 @@ class Helpers:
     def called(function: Any) -> Any:
         if function is len:
             return _length
+        if function is type:
+            return _type
         if function is not int and function is not float and getattr(function, "__self__", None) is not math:
             return function
 
@@ -78,6 +80,10 @@ class Helpers:
             return function(*args, **kwargs) if found is NotImplemented else found
 
         return call
+
+
+def _type(value: Any, *rest: Any) -> Any:
+    return value.__class__ if type(value) in (Varying, WrittenList, Growing) else type(value, *rest)
 
 
 def _length(value: Any) -> Any:

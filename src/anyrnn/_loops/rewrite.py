@@ -34,7 +34,7 @@ NO_SOURCE = "Python has not kept its source"
 
 _LOOPING = {dis.opmap[name] for name in dis.opmap if name == "FOR_ITER" or "BACKWARD" in name}
 _SEES_LOCALS = {"locals", "vars", "eval", "exec"}
-_ON_NUMBERS = {"len", "int", "float", *dir(math)}
+_ON_NUMBERS = {"len", "type", "int", "float", *dir(math)}
 _JOINS = ("stack", "cat", "concat")
 _CONSUMERS = ("list", "tuple", "sum")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)

@@ -21,13 +21,15 @@ from anyrnn._loops.body import Body
 from anyrnn._loops.collected import Growing
 from anyrnn._loops.guess import Guess, Habit, Label, Loop, counting
 from anyrnn._loops.places import UNBOUND, Place, PlaceId, Unreadable, leaves_of, mutable_parts
+from anyrnn._loops.rewrite import is_rewritten
 from anyrnn._loops.varying import NUMBERS, NewWay, Span, Unfusable, Varying, Wrong, count_equal, values_of
 from anyrnn._torch import without_torch_dispatch, without_torch_function
 from anyrnn._trace.cache import remember
 from anyrnn._watch.holders import Holder, Kind
 from anyrnn._watch.record import Log, Recording, bridged
 from anyrnn._watch.sandbox import Changes, MeetsHook, Sandbox, hook_kind, recorded
-from anyrnn._watch.snapshot import ATOMS, Irreversible, ObjectSnapshot
+from anyrnn._watch.scope import Irreversible, asks_for_type, is_followed
+from anyrnn._watch.snapshot import ATOMS, ObjectSnapshot
 
 MAX_TRIALS, MAX_COUNTER_GUESSES, MAX_VETTED = 12, 3, 1024
 
@@ -65,7 +67,10 @@ class Vetted:
 def _vet(callee: Any) -> None:
     if isinstance(callee, types.FrameType):
         module, name = callee.f_globals.get("__name__", ""), callee.f_code.co_name
-        is_pure = not module.startswith(_IMPURE_MODULES)
+        is_pure = is_followed(module) or not module.startswith(_IMPURE_MODULES)
+        may_ask = is_followed(module) and asks_for_type(callee.f_code) and not is_rewritten(callee.f_code)
+        if may_ask and any(type(value) is Varying for value in callee.f_locals.values()):
+            raise Unfusable(f"{name} may ask for the type of the step's number")
     else:
         owner, name = callee.__self__, callee.__name__
         is_function = owner is None or isinstance(owner, types.ModuleType) or callee.__module__
@@ -147,6 +152,7 @@ def _try(loop: Loop, sandbox: Sandbox, guess: Guess, span: Span, learns: bool) -
         return stand_ins[label]
 
     has_grad, snapshot, steps = torch.is_grad_enabled(), sandbox.snapshot, span.steps
+    guess.tests_identity = snapshot.scope.tests_identity
     body = Body(guess, span, provide, lambda tensor: not recording.has_made(tensor))
     known, was_opaque = len(snapshot.scope.codes), snapshot.opaque
 

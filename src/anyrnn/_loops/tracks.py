@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from anyrnn._loops.places import Path, leaves_of
-from anyrnn._loops.varying import NUMBERS, Span, Unfusable, Varying, count_equal, values_of
+from anyrnn._loops.varying import NUMBERS, Span, Unfusable, Varying, count_equal, values_of, varying
 
 _ALL = slice(None)
 _UNLIKE = "the items of a list that it reads are not alike"
@@ -139,7 +139,7 @@ def as_columns(slot: Slot, span: Span) -> dict[Path, Any]:
         column = [row[path] for row in rows[: span.steps]]
         if isinstance(leaf, (Tensor, *NUMBERS)):
             span.cut_where_unequal(map(_kind_of, column), itertools.repeat(_kind_of(leaf)), _UNLIKE)
-            first[path] = leaf if isinstance(leaf, Tensor) else Varying(column[: span.steps], span)
+            first[path] = leaf if isinstance(leaf, Tensor) else varying(column[: span.steps], span)
         elif count_equal(map(id, column), itertools.repeat(id(leaf)), len(column)) < len(column):
             raise Unfusable(f"each step takes another {type(leaf).__name__}")
     return first

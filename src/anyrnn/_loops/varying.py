@@ -61,6 +61,7 @@ class Span:
     def __init__(self, steps: int, known: list[Any] | None = None) -> None:
         """`known` is the way that its branches are expected to go."""
         self.steps, self.branches, self._known = steps, list[Any](), known
+        self.has_plain_bools = False  # `is` and `type` would see the stand-in
 
     def branch(self, answer: Any) -> Any:
         """Notes a value by which Python may choose its way."""
@@ -106,7 +107,7 @@ class Varying:
 
     def __bool__(self) -> bool:
         reason = "a branch on the step's number goes another way every few steps"
-        answers = lifted(bool, self)
+        answers = Varying(list(map(bool, self.values)), self.span)
         try:
             return bool(self.span.branch(answers.constant(reason)))
         except Unfusable as why:
@@ -143,6 +144,11 @@ class Varying:
         raise Unfusable("a custom backward reads the step's number")
 
 
+def varying(values: list[Any], span: Span, made_by: tuple[Any, ...] = ()) -> Any:
+    number = Varying(values, span, made_by)
+    return bool(number) if span.has_plain_bools and type(values[0]) is bool else number
+
+
 def values_of(number: Any) -> Iterable[Any]:
     return number.values if type(number) is Varying else itertools.repeat(number)
 
@@ -161,7 +167,7 @@ def lifted(function: Callable[..., Any], *operands: Any) -> Any:
         span.cut(len(values), "its arithmetic on the step's number fails")
     if not isinstance(values[0], NUMBERS):
         raise Unfusable(f"it makes a {type(values[0]).__name__} from the step's number")
-    return Varying(values, span, (function, *operands))
+    return varying(values, span, (function, *operands))
 
 
 def _define(name: str, function: Callable[..., Any], reflects: bool) -> None:

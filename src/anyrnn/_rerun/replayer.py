@@ -139,6 +139,10 @@ class Replayer:
 
     def cell_state(self, module: nn.Module) -> CellState:
         """The present of the original, or of what `at` gave."""
+        if len(list(module.modules())) > len(list(self._base.modules())):
+            raise ValueError(
+                "the model builds a submodule as it runs, so it cannot be copied for backward; run it once first"
+            )
         values: dict[Place, Any] = {}
         for place, value in _values(module):
             known = self._known.get(place, self)

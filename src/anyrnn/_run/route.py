@@ -43,7 +43,7 @@ from anyrnn._watch.decode import AsRecorded
 from anyrnn._watch.derived import with_weights_derived
 from anyrnn._watch.observe import AsCalled
 from anyrnn._watch.probe import check_fit
-from anyrnn._watch.snapshot import Irreversible
+from anyrnn._watch.scope import Irreversible
 from anyrnn._watch.stand_ins import StandIns
 from anyrnn._watch.watch import Record
 

@@ -26,7 +26,7 @@ from anyrnn._state.keys import Keys
 from anyrnn._state.replaying import at_places, require_repeatable, states_at, without_revealed
 from anyrnn._state.table import Table
 from anyrnn._watch.probe import check_fit
-from anyrnn._watch.snapshot import Irreversible
+from anyrnn._watch.scope import Irreversible
 
 
 @dataclass

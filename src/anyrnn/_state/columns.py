@@ -133,7 +133,8 @@ class Columns:
 
 def is_convertible(old: RowSpec, new: RowSpec) -> bool:
     floats = old.dtype.is_floating_point and new.dtype.is_floating_point
-    return old.features == new.features and (old.dtype is new.dtype or floats)
+    complexes = old.dtype.is_complex and new.dtype.is_complex
+    return old.features == new.features and (old.dtype is new.dtype or floats or complexes)
 
 
 def take(leaves: Sequence[Tensor], rows: Integers) -> list[Tensor]:

@@ -21,7 +21,7 @@ from anyrnn._run.route import choose
 from anyrnn._watch.probe import check_fit
 from anyrnn._watch.record import Recording
 from anyrnn._watch.sandbox import Sandbox, recorded
-from anyrnn._watch.snapshot import Irreversible
+from anyrnn._watch.scope import Irreversible
 
 _TITLES = {
     "once": "once, from the weights alone",

@@ -23,7 +23,8 @@ from anyrnn._torch import (
 from anyrnn._watch.guard import checked_on_host
 from anyrnn._watch.holders import Holder, Kind
 from anyrnn._watch.record import Recording
-from anyrnn._watch.snapshot import HOOKS, Irreversible, ObjectSnapshot
+from anyrnn._watch.scope import Irreversible
+from anyrnn._watch.snapshot import HOOKS, ObjectSnapshot
 
 DRAWS_IN_PYTHON = "it draws random numbers in Python; draw them with torch"
 
@@ -60,8 +61,8 @@ class Sandbox:
 
     def _prepare(self) -> None:
         snapshot = self.snapshot
-        if snapshot.iterator is not None:
-            raise Irreversible(f"it advances the iterator {snapshot.name_of(snapshot.iterator)}")
+        if snapshot.irreversible:
+            raise Irreversible(snapshot.irreversible)
         for module in () if self._runs_hooks else snapshot.hooked:
             if id(module) not in self._stopped:
                 self._stopped.add(id(module))

@@ -4,10 +4,14 @@ It never decides what a step computes. It only tells a `ObjectSnapshot` where a 
 there can be the step's own or must be another thread's.
 """
 
+import array
+import collections
 import contextlib
 import dis
 import functools
+import heapq
 import io
+import itertools
 import logging
 import queue
 import sys
@@ -36,16 +40,21 @@ _SETS_ANY_NAME = frozenset(
     {"setattr", "delattr", "__setattr__", "vars", "__dict__", "globals"}
     | {"register_buffer", "register_parameter", "add_module", "train", "eval"}
 )
+_CONTAINERS = (list, set, collections.OrderedDict, collections.deque, array.array)
+_READERS = {*dir(tuple), *dir(frozenset), *dir(types.MappingProxyType), "itemsize", "maxlen", "tolist", "tobytes"}
 _MUTATORS = frozenset(
-    {"append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "rotate", "fill"}
-    | {"update", "setdefault", "add", "discard", "reverse", "sort", "heappush", "heappop", "move_to_end"}
-    | {"setitem", "delitem", "iadd", "__setitem__", "__delitem__", "__iadd__", "insort", "shuffle", "copyto", "put"}
+    {name for container in _CONTAINERS for name in dir(container)}.difference(_READERS)
+    | {*heapq.__all__, "insort", "insort_left", "insort_right", "setitem", "delitem", "iadd", "shuffle", "fill", "put"}
 )
 # Through these, torch's own code writes to a module.
 _MODULE_SETTERS = frozenset(
     id(method.__code__)
     for method in (nn.Module.__setattr__, nn.Module.__delattr__, nn.Module.register_buffer, nn.Module.add_module)
 )
+
+
+class Irreversible(ValueError):
+    """The step would do what cannot be taken back, so it cannot be tried."""
 
 
 class Scope:
@@ -56,7 +65,8 @@ class Scope:
         self.names: frozenset[str] = frozenset({"__call__", "__wrapped__", "forward", "parametrizations", "training"})
         self.assigned: frozenset[str] = frozenset()
         self.reflects = self.assigns_any = self.changes_containers = False
-        self.updates_in_place = False  # by `+=` or `out=`, which is mostly on tensors and numbers
+        self.updates_in_place = False  # it may, as by `+=` or through NumPy, but mostly does not
+        self.tests_identity = False  # of something other than None, or asks for a `type`
         self.scripts: dict[Any, Any] = {}  # by the fingerprint of the settings and the form of the call
         self.settled: set[int] = set()  # hashes of settings and records that were found to have no effect
 
@@ -73,7 +83,10 @@ class Scope:
         self.add_calls(code.co_names)
         self.changes_containers |= any(op.opname.endswith(("_SUBSCR", "_SLICE")) for op in stores)
         self.updates_in_place |= any(op.opname == "BINARY_OP" and op.argrepr.endswith("=") for op in ops)
-        self.updates_in_place |= any(type(constant) is tuple and "out" in constant for constant in code.co_consts)
+        self.tests_identity |= asks_for_type(code) or any(
+            op.opname == "IS_OP" and (operand.opname != "LOAD_CONST" or operand.argval is not None)
+            for operand, op in itertools.pairwise(ops)
+        )
         self.codes[id(code)] = code
 
     def add_calls(self, names: Collection[str]) -> None:
@@ -95,6 +108,12 @@ class Scope:
         if len(self.settled) > MAX_SETTLED:
             self.settled.clear()
         self.settled.update(hashes)
+
+
+@functools.lru_cache(maxsize=MAX_CODES)
+def asks_for_type(code: types.CodeType) -> bool:
+    ops = dis.get_instructions(code) if "type" in code.co_names else ()
+    return any(op.opname == "LOAD_GLOBAL" and op.argval == "type" for op in ops)
 
 
 def scope_of(cell: nn.Module) -> Scope:
@@ -140,6 +159,17 @@ def _is_output(function: Any) -> bool:
     return function is print or isinstance(owner, _OUTPUTS.get(function.__name__, ()))
 
 
+def _lasting_effect(module_name: str, function: str) -> str | None:
+    """Of one of torch's functions, on objects that no snapshot holds."""
+    if module_name == "torch.quasirandom" and function == "draw":
+        return "it draws from a SobolEngine"
+    if module_name.startswith("torch.optim") and function in ("step", "wrapper"):
+        return "it steps an optimizer or a scheduler"
+    if module_name == nn.Module.__module__ and function.startswith("register_") and function.endswith("_hook"):
+        return "it registers a hook"
+    return None
+
+
 @contextlib.contextmanager
 def on_each_call(
     notice: Callable[[types.FrameType], None],
@@ -150,7 +180,7 @@ def on_each_call(
 ) -> Iterator[None]:
     """Shows this thread's new frames before they run. A profiler cannot be put back once replaced, but a tracer can.
 
-    `vet` is shown each built-in function that those frames call, and each frame of a library that is not followed.
+    `vet` is shown each such frame, and each built-in function or library's frame that it calls.
     """
 
     shown: set[int] = set()
@@ -169,8 +199,11 @@ def on_each_call(
             notice_assignment(frame.f_locals["name"])
         name = frame.f_globals.get("__name__")
         if not is_followed(name):
-            if vet and frame.f_back and id(frame.f_back.f_code) in shown:
-                vet(frame)
+            if frame.f_back and id(frame.f_back.f_code) in shown:
+                if effect := _lasting_effect(name or "", frame.f_code.co_name):
+                    raise Irreversible(effect)
+                if vet:
+                    vet(frame)
             if frame.f_code.co_name in RESEEDING and id(_callers_code(frame)) in shown:
                 notice_reseeding()
             return
@@ -179,6 +212,8 @@ def on_each_call(
             return
         shown.add(id(frame.f_code))
         notice(frame)
+        if vet:
+            vet(frame)
         if getattr(earlier, "__code__", None) is sys._getframe().f_code:
             earlier(frame, event, None)
 

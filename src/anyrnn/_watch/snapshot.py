@@ -28,9 +28,9 @@ from torch import Tensor, nn
 from anyrnn._cell.function import FunctionCell
 from anyrnn._torch import without_torch_dispatch, without_torch_function
 from anyrnn._watch.holders import GENERATORS, Holder, Kind, contents_of
-from anyrnn._watch.scope import RESEEDING, Scope, is_followed, on_each_call, scope_of
+from anyrnn._watch.scope import RESEEDING, Irreversible, Scope, is_followed, on_each_call, scope_of
 
-# A walk stops at so many objects, and looks into the items of no larger container.
+# A walk stops at so many objects, and the plain items of a larger container are no settings.
 MAX_OBJECTS, MAX_ITEMS = 20_000, 1024
 MAX_ARRAY_BYTES = 1 << 20
 
@@ -38,11 +38,9 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 ATOMS = frozenset({types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range})
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_IMMUTABLE = ATOMS | {tuple, frozenset, Tensor, nn.Parameter}
+_DRAWING = ("rand", "bernoulli", "dropout", "normal", "uniform", "multinomial", "poisson", "exponential")
 _hooks_of = operator.itemgetter(*HOOKS)
-
-
-class Irreversible(ValueError):
-    """The step would do what cannot be taken back, so it cannot be tried."""
 
 
 class _Globals(NamedTuple):
@@ -62,7 +60,7 @@ class ObjectSnapshot:
         self.hooked: list[nn.Module] = []
         self.generators: list[torch.Generator] = []
         self.caches: list[Any] = []  # of `functools.lru_cache`
-        self.iterator: Any = None  # one that the step may advance
+        self.irreversible: str | None = None  # what the step may do that could not be taken back
         self.names_met: set[str] = set()  # in the code that it reaches
         self.has_unknown = False  # it reaches an object whose state is not in attributes
         self.opaque = False  # it may call code whose ops no function mode sees
@@ -108,7 +106,7 @@ class ObjectSnapshot:
     def _visit(self, value: Any) -> None:
         kind = type(value)
         if issubclass(kind, Tensor):
-            self.tensors.append(value)
+            self._visit_tensor(value)
         elif issubclass(kind, nn.Module):
             self._visit_module(value)
         elif kind is types.FunctionType:
@@ -130,6 +128,7 @@ class ObjectSnapshot:
 
     def _visit_python_module(self, module: types.ModuleType) -> None:
         name, namespace = module.__name__, vars(module)
+        self.scope.updates_in_place |= name == "numpy"
         if is_followed(name) or name in ("numpy", "numpy.random"):
             self._visit_names(Kind.NAMES, namespace, module, self.scope.names)
         elif self._whole and name.startswith("torch") and (keys := self.scope.names & namespace.keys()):
@@ -179,12 +178,21 @@ class ObjectSnapshot:
         else:
             self.settings.append(attributes["training"])
             self.layers.append((module, attributes.copy()))
+            if not type(module).__module__.startswith("torch.nn."):  # an observer may keep a list
+                lists = [(key, value) for key, value in attributes.items() if type(value) is list]
+                self.scope.updates_in_place |= bool(lists)
+                self._follow(module, lists)
 
     def _follow_tensors(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         for name, tensor in (*attributes["_parameters"].items(), *attributes["_buffers"].items()):
             if tensor is not None and id(tensor) not in self._origins:
                 self._origins[id(tensor)] = tensor, module, name
-                self.tensors.append(tensor)
+                self._visit_tensor(tensor)
+
+    def _visit_tensor(self, tensor: Tensor) -> None:
+        self.tensors.append(tensor)
+        if self.scope.assigned and (tensor.__dict__ or self._searching):
+            self._hold(Kind.ATTRIBUTES, tensor.__dict__, tensor)
 
     def _follow_attributes(self, owner: Any, attributes: dict[str, Any]) -> None:
         if self._searching and self.scope.reflects:
@@ -243,10 +251,15 @@ class ObjectSnapshot:
         elif issubclass(kind, GENERATORS) and not issubclass(kind, random.SystemRandom):
             self._hold(Kind.GENERATOR, value, value)
             return
+        elif kind is np.ufunc:
+            self.scope.updates_in_place = True
         elif kind is torch.Generator:
             self.generators.append(value)
         elif kind is functools._lru_cache_wrapper:
             self.caches.append(value)
+            names = getattr(getattr(value.__wrapped__, "__code__", None), "co_names", ())
+            if any(name.startswith(_DRAWING) for name in names):
+                self.irreversible = f"it keeps random numbers in the cache of {self.name_of(value)}"
         elif kind in (array.array, bytearray):
             self._hold(Kind.ARRAY, value, value)
         elif kind is torch.jit.ScriptFunction:
@@ -265,10 +278,12 @@ class ObjectSnapshot:
             key = self._origins[id(value)][2]
             is_named = not (self._searching and isinstance(key, str)) or key in self.scope.names
             if is_named and hasattr(kind, "__iter__"):
-                self.iterator = value
+                self.irreversible = f"it advances the iterator {self.name_of(value)}"
         elif self._whole and is_followed(kind.__module__):
             self.has_unknown |= _hides_state(value)
-        if kind.__module__ == "builtins" or not is_followed(kind.__module__):
+        if kind.__module__ == "builtins" or not (
+            is_followed(kind.__module__) or isinstance(value, torch.optim.Optimizer)
+        ):
             return
         try:
             attributes = object.__getattribute__(value, "__dict__")
@@ -285,10 +300,20 @@ class ObjectSnapshot:
 
     def _visit_container(self, container: Any) -> None:
         small, is_dict = len(container) <= MAX_ITEMS, isinstance(container, dict)
-        if not isinstance(container, tuple) and (small or self._whole or self.scope.changes_containers):
+        self.scope.updates_in_place |= hasattr(container, "default_factory")  # to read a key may add it
+        may_change = self.scope.changes_containers or self.scope.updates_in_place
+        if not isinstance(container, tuple) and (small or self._whole or may_change):
             self._hold(Kind.ITEMS if is_dict else Kind.SEQUENCE, container, container)
         if small:
             self._follow(container, list(dict.items(container)) if is_dict else enumerate(list(container)))
+        elif self.scope.may_write and not _IMMUTABLE.issuperset(
+            map(type, dict.values(container) if is_dict else container)
+        ):
+            pairs = list(dict.items(container) if is_dict else enumerate(container))
+            if len(pairs) > MAX_OBJECTS // 2:
+                self.irreversible = f"it may write to any of the {len(pairs)} objects in {self.name_of(container)}"
+            else:
+                self._follow(container, [pair for pair in pairs if type(pair[1]) not in _IMMUTABLE])
 
     @property
     def reseeds(self) -> bool:

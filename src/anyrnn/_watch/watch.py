@@ -27,7 +27,8 @@ from anyrnn._watch.guard import Draws
 from anyrnn._watch.record import Key, Log, Recording, bridged
 from anyrnn._watch.replay import Differs, Replay, Script, blank, may_be_scripted
 from anyrnn._watch.sandbox import Changes, MeetsHook, Sandbox, hook_kind, recorded
-from anyrnn._watch.snapshot import Irreversible, ObjectSnapshot, switches_of
+from anyrnn._watch.scope import Irreversible
+from anyrnn._watch.snapshot import ObjectSnapshot, switches_of
 
 
 @dataclass(slots=True)
@@ -139,7 +140,7 @@ def watch_again(
     snapshot = snapshot or ObjectSnapshot(cell, light=True)
     scripts, key = snapshot.scope.scripts, _script_key(snapshot, form, inputs, state, rows, 2)
     found = scripts.get(key)
-    if not found or snapshot.hooked or snapshot.opaque or snapshot.iterator is not None or is_caching():
+    if not found or snapshot.hooked or snapshot.opaque or snapshot.irreversible or is_caching():
         return None
     script, earlier = found
     references = script.references()

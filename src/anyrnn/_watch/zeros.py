@@ -26,7 +26,7 @@ from anyrnn._core.trees import LEAF, Structure
 from anyrnn._torch import in_transform, without_saved_tensor_hooks
 from anyrnn._watch.probe import MISFITS, find_misfit, try_out
 from anyrnn._watch.record import Log, Recording
-from anyrnn._watch.snapshot import Irreversible
+from anyrnn._watch.scope import Irreversible
 from anyrnn._watch.watch import Record, watch, watch_again
 
 MAX_KNOWN = 1024
