@@ -109,24 +109,23 @@ bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[bench,jax]"
 	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/packages.txt
 	$(BIN)/python benchmarks/speed.py --plot docs/speed.png
-	$(BIN)/python benchmarks/speed.py --odd --skip "compiled cell"
-	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/speed.py --odd --seconds 1 --skip "compiled cell" JAX
+	$(BIN)/python benchmarks/scaling.py --seconds 2
 	$(BIN)/python benchmarks/states.py
 	$(BIN)/python benchmarks/package_loops.py
 	$(BIN)/python benchmarks/whole_models.py
 	$(BIN)/python benchmarks/packages.py
 	$(BIN)/python benchmarks/families.py
-	$(BIN)/python benchmarks/families.py --float64
 	$(BIN)/python benchmarks/decoding.py
-	$(BIN)/python benchmarks/zoo.py
-	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/zoo.py --seconds 1
+	$(BIN)/python benchmarks/layers.py --steps 2 64
 	$(BIN)/python benchmarks/costs.py
 	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/tools.py
 	$(BIN)/python benchmarks/exported.py $(if $(RTNEURAL),--rtneural $(RTNEURAL))
-	$(BIN)/python benchmarks/bounded.py --plot docs/memory.png
+	$(BIN)/python benchmarks/bounded.py --rounds 5 --long-rounds 2 --plot docs/memory.png
 	$(BIN)/python benchmarks/keyed.py $(if $(EARTHQUAKES),--earthquakes $(EARTHQUAKES))
 
 $(VENV)/emulated_cuda.so: tests/emulated_cuda.cpp $(VENV)/.installed-dev

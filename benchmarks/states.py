@@ -79,14 +79,16 @@ def _peak(name, steps, budget):
     case = CASES[name]
     torch.set_num_threads(1)
     ours(case.cell, *case.tensors(2))[1]()
-    return peak_during(ours(case.cell, *case.tensors(steps), memory=budget)[1]) / 1e6
+    inputs, upstream = case.tensors(steps)
+    outside = sum(leaf.nbytes for leaf in (*inputs, upstream)) if budget else 0  # y and the gradients
+    return (peak_during(ours(case.cell, inputs, upstream, memory=budget)[1]) - outside) / 1e6
 
 
 def memory(name, _):
     steps = CASES[name].steps
     calls = (steps, None), (10 * steps, None), (10 * steps, "64MB")
     peaks = [in_new_process(_peak, name, *call) for call in calls]
-    print("  training peak {:.0f} MB; at ten times the steps {:.0f} MB, and {:.0f} MB with memory=64MB".format(*peaks))
+    print("  training peak {:.0f} MB; at ten times the steps {:.0f} MB, or {:.0f} of a 64 MB budget".format(*peaks))
 
 
 def length(name, seconds):

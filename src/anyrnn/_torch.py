@@ -201,6 +201,11 @@ def in_forward_mode() -> bool:
     return getattr(forward_ad, "_current_level", -1) >= 0
 
 
+def is_exporting() -> bool:
+    """Under torch.compile, torch 2.11 answers its public function with True."""
+    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
+
+
 def is_caching() -> bool:
     """Inside `parametrize.cached()`."""
     return bool(getattr(parametrize, "_cache_enabled", 0))

@@ -48,7 +48,8 @@ class Spool:
     def append(self, record: Any) -> None:
         pickler = _Writer(head := io.BytesIO())
         pickler.dump(record)
-        parts = [head.getbuffer(), *map(_bytes_of, pickler.tensors)]
+        # Not `getbuffer`, which crashes Python 3.12 when an error leaves it to the garbage collector.
+        parts = [memoryview(head.getvalue()), *map(_bytes_of, pickler.tensors)]
         size = sum(part.nbytes for part in parts)
         sizes = memoryview(size.to_bytes(8, "little") + parts[0].nbytes.to_bytes(8, "little"))
         with self._explained():

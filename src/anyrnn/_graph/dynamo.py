@@ -73,7 +73,8 @@ def trace_scan(cell: Any, x: Any, state: Any = None, **options: Any) -> tuple[An
     if any(of is not None and not isinstance(of, Tensor) for of in request.given_flags):
         prefer_break()  # each list would be compiled anew
     cell, initial_state = layer_step(cell) if is_layer else (cell, _initial_state_of(cell))
-    initial = initial_state(request.rows) if initial_state and (state is None or request.has_starts) else None
+    needs_initial = initial_state is not None and (state is None or request.has_starts)
+    initial = initial_state(request.rows) if needs_initial else None
 
     # Where the call's own number is a symbol, a step is traced on that too, for Dynamo to guard what it asks of it.
     symbolic = [] if has_static_value(request.rows) else [request.rows]
@@ -87,7 +88,7 @@ def trace_scan(cell: Any, x: Any, state: Any = None, **options: Any) -> tuple[An
         leaves, structure = trees.flatten(result, "state")
         state = trees.unflatten(structure, [_zeros(request.sequences[0], request.rows, leaf) for leaf in leaves])
     leaves, starts_from, structure = request.read_state(state, initial)
-    if initial_state and initial is None and torch.is_grad_enabled() and isinstance(cell, nn.Module):
+    if initial_state is not None and initial is None and torch.is_grad_enabled() and isinstance(cell, nn.Module):
         leaves = _tied(leaves, cell)
     form = StepSpec(request.x, request.context, structure)
     traced = _steps(cell, request, form, leaves, counts + symbolic)

@@ -31,7 +31,7 @@ from anyrnn._nn.packing import can_pack, prefers_packing, run_packed, run_pieces
 from anyrnn._nn.stack import run_stack, scan_directions
 from anyrnn._run import execute, route
 from anyrnn._scan import scan
-from anyrnn._torch import around_scripting, in_forward_mode, in_transform, is_tracing
+from anyrnn._torch import around_scripting, in_forward_mode, in_transform, is_exporting, is_tracing
 
 
 def original_of(kind: type) -> Any:
@@ -104,7 +104,7 @@ def _trace(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: 
     """What torch.compile traces."""
     from anyrnn._graph.dynamo import prefer_break
 
-    if torch.compiler.is_exporting() and not _is_for_op(layer, input, lengths, mask, starts):
+    if is_exporting() and not _is_for_op(layer, input, lengths, mask, starts):
         return super(_Layer, layer).forward(input, hx)
     if is_unpadded(input):
         break_graph("anyrnn cannot compile a layer on packed or jagged input; pad it and pass lengths=")
@@ -123,7 +123,7 @@ def _is_for_op(layer: _Layer, input: Any, lengths: Any, mask: Any, starts: Any) 
     if mask is not None or starts is not None or (lengths is not None and not torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
         return True
     steps = input.shape[1 if layer.batch_first and input.dim() == 3 else 0]
-    return torch.compiler.is_exporting() and not _is_constant(steps)
+    return is_exporting() and not _is_constant(steps)
 
 
 def _as_ops(layer: _Layer, input: Any, hx: Any, lengths: Any, mask: Any, starts: Any) -> Any:

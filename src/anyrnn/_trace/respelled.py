@@ -117,8 +117,9 @@ def _max_pool(
     padding: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Any:
-    if ceil_mode or math.prod(_each_axis(kernel_size, axes)) > MAX_TAPS:
+    if ceil_mode or return_indices or math.prod(_each_axis(kernel_size, axes)) > MAX_TAPS:
         return NotImplemented
     best, *others = _pooled(axes, input, kernel_size, stride, padding, dilation, -math.inf)
     for tap in others:  # the first of equal maxima gets the gradient
@@ -148,7 +149,8 @@ def _average_pool(
 
 
 for _axes in (1, 2):
-    RESPELLED[getattr(torch, f"max_pool{_axes}d")] = functools.partial(_max_pool, _axes)
+    for _home in (torch, functional):  # torch 2.11 does not show the one inside the other
+        RESPELLED[getattr(_home, f"max_pool{_axes}d")] = functools.partial(_max_pool, _axes)
     RESPELLED[getattr(functional, f"avg_pool{_axes}d")] = functools.partial(_average_pool, _axes)
 
 
