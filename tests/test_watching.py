@@ -279,6 +279,53 @@ def test_torchscript_and_compiled_helpers():
             fused_equals_loop(cell)
 
 
+@pytest.mark.parametrize("way", ["scan", "memory", "fuse"])
+def test_a_compiled_helper_is_watched_without_its_compiler(way):
+    compiled = []
+
+    def backend(graph, _):
+        compiled.append(torch._C._len_torch_function_stack())
+        print("compiling")
+        return graph
+
+    torch.compiler.reset()
+    squash = torch.compile(lambda z: z.tanh(), backend=backend, fullgraph=True)
+    slope = torch.compile(lambda y, gradient: gradient * (1 - y * y), backend=backend, fullgraph=True)
+
+    class Squash(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, z):
+            y = squash(z)
+            ctx.save_for_backward(y)
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return slope(*ctx.saved_tensors, gradient)
+
+    def loop(weight, x, squash):
+        h, outputs = x.new_zeros(3, 5), []
+        for x_t in x:
+            h = squash(x_t + h @ weight)
+            outputs.append(h)
+        return torch.stack(outputs)
+
+    weight, x, upstream = (torch.randn(5, 5) / 3).requires_grad_(), torch.randn(37, 3, 5), torch.randn(37, 3, 5)
+    if way == "fuse":
+        fused = anyrnn.fuse(loop)
+        y = [fused(weight, x, lambda z: Squash.apply(z)) for _ in range(2)][-1]
+        assert [entry.backend for entry in anyrnn.report(fused)] == ["fused"]
+    else:
+        options = {"backend": "reference", "memory": "1MB"} if way == "memory" else {"backend": "fused"}
+        y = anyrnn.scan(lambda x_t, h: (Squash.apply(x_t + h @ weight),) * 2, x, torch.zeros(3, 5), **options)[0]
+    expected = loop(weight.double(), x.double(), torch.tanh).float()
+    found, wanted = ((each, *torch.autograd.grad(each, weight, upstream)) for each in (y, expected))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-5)
+    assert not any(compiled)
+    squash(torch.randn(2))
+    assert compiled
+
+
 def test_what_the_step_does_not_read_counts_for_nothing():
     class Model(nn.Module):
         def __init__(self):

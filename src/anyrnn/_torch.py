@@ -60,6 +60,7 @@ function_mode_at = _needed("torch._C:_get_function_stack_at", _always(None))
 push_function_mode = _needed("torch._C:_push_on_torch_function_stack")
 pop_function_mode = _needed("torch._C:_pop_torch_function_stack")
 count_dispatch_modes: Callable[[], int] = _needed("torch._C:_len_torch_dispatch_stack", _always(0))
+dispatch_mode_at = _needed("torch._C:_get_dispatch_stack_at", _always(None))
 push_dispatch_mode = _needed("torch._C:_push_on_torch_dispatch_stack")
 pop_dispatch_mode = _needed("torch._C:_pop_torch_dispatch_stack")
 _dispatch_mode = _needed("torch._C:_get_dispatch_mode")
@@ -145,6 +146,8 @@ DYNAMO = "torch._dynamo"
 VARIABLE_BUILDER = "torch._dynamo.variables.builder:VariableBuilder"
 DYNAMO_UTILS, AS_RUNTIME_ERROR = "torch._dynamo.utils", "_wrap_graph_break_with_torch_runtime_err"
 CURRENT_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"
+STANCE = "torch._dynamo.eval_frame:DynamoStance"
+COMPILER_ENTRY = "torch._dynamo.convert_frame"
 UNSUPPORTED = "torch._dynamo.exc:Unsupported"
 autocast_in_graph = [optional(f"torch.amp:_{name}_autocast") for name in ("enter", "exit")]
 DYNAMO_CONFIG = "torch._dynamo:config"
@@ -224,11 +227,11 @@ def uncached() -> Iterator[None]:
             parametrize._cache_enabled += enabled
 
 
-def skip_frame(function: Callable[..., Any]) -> None:
+def skip_frame(function: Callable[..., Any], with_callees: bool = False) -> None:
     """torch.compile may trace through the function, but never compiles it as a frame of its own."""
     with contextlib.suppress(AttributeError):
         actions = frame_evaluation._FrameAction
-        strategy = frame_evaluation._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+        strategy = frame_evaluation._FrameExecStrategy(actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT)
         frame_evaluation.set_code_exec_strategy(function.__code__, strategy)
 
 

@@ -186,3 +186,9 @@ def outside_tracers() -> Iterator[None]:
     finally:
         if tracing:
             _torch.set_tracing_state(tracing)
+
+
+def needs_eager() -> bool:
+    """A mode of this thread must see each op of a function that the user has compiled."""
+    modes = [*function_modes(), *map(_torch.dispatch_mode_at, range(count_dispatch_modes()))]
+    return any(getattr(mode, "needs_eager", False) for mode in modes)

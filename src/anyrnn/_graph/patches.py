@@ -8,6 +8,7 @@ from torch import nn
 
 from anyrnn import _torch
 from anyrnn._core.errors import PACKAGE
+from anyrnn._core.modes import needs_eager
 
 ROWS_DO_NOT_FIT = (
     "anyrnn cannot compile this cell into one op, because it fails on other numbers of rows than the call's. Take "
@@ -18,6 +19,22 @@ ROWS_DO_NOT_FIT = (
 def register() -> None:
     _take_layers_and_floats()
     _break_where_rows_do_not_fit()
+    _run_watched_steps_eagerly()
+
+
+def _run_watched_steps_eagerly() -> None:
+    """`torch.compiler.set_stance` would do that to all threads."""
+    if (stance := _torch.optional(_torch.STANCE)) is None:
+        _torch.missing.append(_torch.STANCE.replace(":", "."))
+        return
+
+    def read(self: Any) -> Any:
+        return "force_eager" if needs_eager() else vars(self)["stance"]
+
+    def write(self: Any, value: str) -> None:
+        vars(self)["stance"] = value
+
+    stance.stance = property(read, write)
 
 
 def _break_where_rows_do_not_fit() -> None:

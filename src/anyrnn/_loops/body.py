@@ -44,6 +44,8 @@ running = threading.local()
 
 
 class Body(TorchFunctionMode):
+    needs_eager = True
+
     def __init__(self, guess: Guess, span: Span, provide: Provide, is_outside: Callable[[Tensor], bool]) -> None:
         super().__init__()
         self.guess, self.span, self._provide, self._is_outside = guess, span, provide, is_outside

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from anyrnn._loops.driver import Site, active
 from anyrnn._loops.rewrite import NoRewrite, has_loops, is_rewritten, rewrite
+from anyrnn._torch import skip_frame
 from anyrnn._watch.scope import is_followed, is_standard
 
 MAX_DEPTH, MAX_ITEMS = 4, 64
@@ -164,6 +165,7 @@ class Search:
             if event == "call" and id(frame.f_code) not in known and active.histories is not None:
                 self._notice(frame)
 
+        skip_frame(hook, with_callees=True)
         install: Any = sys.setprofile
         if earlier is not None and not isinstance(earlier, types.FunctionType):
             earlier, install = sys.gettrace(), sys.settrace

@@ -125,7 +125,7 @@ class Log:
 
 
 class Recording(TorchFunctionMode):
-    is_trial = True
+    is_trial = needs_eager = True
     _follows = False  # an earlier record
 
     def __init__(
@@ -447,7 +447,7 @@ class Bridge(LightDispatchMode):
     """Shows a `Recording` the ops of TorchScript and C++ code, or else hides from it what lower modes do for them."""
 
     def __init__(self, shown: bool) -> None:
-        self._shown = shown
+        self._shown = self.needs_eager = shown
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with contextlib.nullcontext() if self._shown else without_torch_function():
@@ -456,9 +456,7 @@ class Bridge(LightDispatchMode):
 
 @contextlib.contextmanager
 def bridged(shown: bool) -> Iterator[None]:
-    has_compiler = shown and "torch._dynamo" in sys.modules
-    uncompiled = torch.compiler.set_stance("force_eager") if has_compiler else contextlib.nullcontext()
-    with uncompiled, Bridge(shown), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+    with Bridge(shown), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         yield
 
 

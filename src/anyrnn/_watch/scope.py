@@ -15,6 +15,7 @@ import itertools
 import logging
 import queue
 import sys
+import traceback
 import types
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
@@ -23,6 +24,7 @@ from typing import Any
 from torch import nn
 
 from anyrnn._cell.function import kind_of
+from anyrnn._torch import COMPILER_ENTRY, skip_frame
 
 MAX_CODES, MAX_SETTLED, MAX_SCRIPTS = 2048, 4096, 128
 
@@ -154,6 +156,10 @@ def _callers_code(frame: types.FrameType) -> types.CodeType:
     return frame.f_code
 
 
+def _count_compiler_frames(frame: types.FrameType) -> int:
+    return sum(each.f_globals.get("__name__") == COMPILER_ENTRY for each, _ in traceback.walk_stack(frame))
+
+
 def _is_output(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
     return function is print or isinstance(owner, _OUTPUTS.get(function.__name__, ()))
@@ -184,6 +190,7 @@ def on_each_call(
     """
 
     shown: set[int] = set()
+    compiler_frames = _count_compiler_frames(sys._getframe())
 
     def hook(frame: types.FrameType, event: str, function: Any) -> None:
         if event == "c_call" and id(frame.f_code) in shown:
@@ -210,6 +217,8 @@ def on_each_call(
         # Torch and anyrnn use the standard library too.
         if is_standard(name, frame.f_code.co_filename) and not (frame.f_back and id(frame.f_back.f_code) in shown):
             return
+        if id(frame.f_code) not in shown and _count_compiler_frames(frame) > compiler_frames:
+            return  # torch.compile is at work on a helper, with packages of its own
         shown.add(id(frame.f_code))
         notice(frame)
         if vet:
@@ -217,6 +226,7 @@ def on_each_call(
         if getattr(earlier, "__code__", None) is sys._getframe().f_code:
             earlier(frame, event, None)
 
+    skip_frame(hook, with_callees=True)  # it also runs inside a helper that the user has compiled
     earlier: Any = sys.getprofile()
     install: Any = sys.setprofile
     if earlier is not None and not isinstance(earlier, types.FunctionType):
