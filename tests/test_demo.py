@@ -81,8 +81,11 @@ def test_chunks_hold_each_byte_once_behind_its_predecessor():
     assert torch.equal(previous, torch.where(target == 0, BEGIN, target - 1))
 
 
-def test_the_loop_that_is_timed_is_the_same_model():
-    chunk = train._lanes([TEXT.encode()] * 9, shuffle=True)[0]
-    fused, loop = LanguageModel(), LoopModel()
-    loop.load_state_dict(fused.state_dict())
-    assert_close(*(train._loss(model, chunk) for model in (fused, loop)))
+def test_the_loops_that_are_timed_are_the_same_model():
+    chunk = train._lanes([TEXT.encode()] * 99, shuffle=True)[0]
+    model, loop, fused = LanguageModel(), LoopModel(), anyrnn.fuse(LoopModel())
+    expected = train._loss(model, chunk)
+    for copy in (loop, fused):
+        copy.load_state_dict(model.state_dict())
+        assert_close(train._loss(copy, chunk), expected)
+    assert [entry.backend for entry in anyrnn.report(fused)] == ["fused"]

@@ -138,7 +138,7 @@ forget_scopes = _scope.cache_clear
 def is_followed(module_name: str | None) -> bool:
     name = module_name or ""
     if name.startswith("anyrnn."):
-        return name.startswith("anyrnn.cells.")
+        return name.startswith(("anyrnn.cells.", "anyrnn._demo.model"))  # these are written as users write
     return name.partition(".")[0] not in _UNFOLLOWED
 
 
