@@ -289,7 +289,8 @@ class GraphGRU(Cell):
     def forward(self, x, h):
         near = self.diffused(x + h)
         reset, keep = self.mix[0](near).sigmoid(), self.mix[1](near).sigmoid()
-        return torch.lerp(self.mix[2](self.diffused(x + reset * h)).tanh(), h, keep)
+        new = self.mix[2](self.diffused(x + reset * h)).tanh()
+        return torch.lerp(new.type_as(h), h, keep.type_as(h))  # autocast leaves lerp's dtypes as they come
 
 
 @dataclass

@@ -97,6 +97,11 @@ def seed(number):
     set_rng_state(torch.Generator().manual_seed(number ^ 1).get_state())  # other numbers than the CPU's
 
 
+def as_torchs(function):
+    """A watched step tells torch's code from the user's by its module."""
+    return types.FunctionType(function.__code__, globals() | {"__name__": "torch.cuda.random"})
+
+
 vars(torch.cuda).update(
     _lazy_init=lambda: None,
     is_available=lambda: True,
@@ -109,8 +114,8 @@ vars(torch.cuda).update(
     get_device_properties=lambda *_: types.SimpleNamespace(name="emulated", major=9, minor=0),
     is_current_stream_capturing=lambda: False,
     Event=lambda: types.SimpleNamespace(record=lambda: None, synchronize=lambda: None),
-    get_rng_state=get_rng_state,
-    set_rng_state=set_rng_state,
+    get_rng_state=as_torchs(get_rng_state),
+    set_rng_state=as_torchs(set_rng_state),
     manual_seed_all=seed,
 )
 graphs.can_capture = lambda device: False

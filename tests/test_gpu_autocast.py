@@ -35,7 +35,8 @@ def test_use_of_weights(name):
 @pytest.mark.parametrize("flagged", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name, flagged):
-    family, flags = FAMILIES[name](4, 3, 28), random_flags(4, 3) if flagged else {}
+    sizes = {"nodes": 7} if name == "graph" else {}  # its usual 200 are too many for Triton's interpreter
+    family, flags = FAMILIES[name](4, 3, 28, **sizes), random_flags(4, 3) if flagged else {}
     dtype = torch.bfloat16 if name == "additive-attention" else torch.float16  # it masks with a number past float16
     backend = "auto" if name == "conv-lstm" else "triton"
     assert_as_the_loop(family.cell, family.x, context=family.context, dtype=dtype, backend=backend, **flags)
