@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from cells import Elman, Memory, Nested, sequence
-from gpu import DEVICE, moved
+from gpu import DEVICE
 from oracle import BACKENDS, assert_close, compare, scan
 from torch import nn
 
@@ -104,12 +104,9 @@ def test_one_tensor_as_two_leaves_of_the_state(backend):
 def test_an_unused_learned_initial_state_stays_in_the_graph(backend):
     cell = Nested(7, 19)
     state = {**cell.initial_state(3), "memory": Memory(torch.ones(3, 19), torch.ones(3, 2, 19))}
-    x = sequence(cell, 4, 3, 7)
-    if backend == "triton":  # only leaves are kept in the graph, and the weights of a moved replica are none
-        y, _ = anyrnn.scan(cell.to(DEVICE), *moved((x, state), DEVICE), backend=backend)
-    else:
-        y, _ = scan(cell, x, state, backend=backend)
-    y["read"].sum().backward()
+    if backend == "triton":  # only leaves are kept in the graph, and weights that `scan` moves are not leaves
+        cell.to(DEVICE)
+    scan(cell, sequence(cell, 4, 3, 7), state, backend=backend)[0]["read"].sum().backward()
     assert torch.equal(cell.h0.grad.cpu(), torch.zeros(19))
 
 
