@@ -174,6 +174,57 @@ def test_a_load_that_fails_changes_nothing():
     assert torch.equal(anyrnn.scan(frozen, x)[0], before)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data.copy_(weight + 1),
+        lambda weight: weight.detach().zero_(),
+        lambda weight: weight.data.chunk(3)[1].T.fill_(1),
+        lambda weight: weight.__setitem__(0, 1),
+        lambda weight: setattr(weight, "data", weight + 1),
+        lambda weight: torch.add(weight, 1, out=weight),
+        lambda weight: torch._foreach_mul_([weight.data], 2),
+        lambda weight: nn.init.normal_(weight),
+        lambda weight: weight.cpu().numpy().fill(0),
+    ],
+)
+def test_a_write_to_its_state_dict_raises(write, mode):
+    cell = nn.GRUCell(3, 5)
+    frozen = anyrnn.freeze(cell)
+    with mode(), pytest.raises((RuntimeError, ValueError), match=r"freeze it again|read-only"):
+        write(frozen.state_dict()["weight_hh"])
+    assert torch.equal(frozen.state_dict()["weight_hh"], cell.weight_hh)
+
+
+def test_copies_of_its_state_dict_are_ordinary_tensors(tmp_path):
+    cell = nn.GRUCell(3, 5)
+    cell.register_buffer("edges", torch.eye(3).to_sparse())
+    weights = anyrnn.freeze(cell).state_dict()
+    assert f"{weights['bias_hh'][0]:.3f}" == f"{cell.bias_hh[0]:.3f}"
+    torch.save(weights, tmp_path / "weights.pt")
+    clones = {name: weight.clone() for name, weight in weights.items()}
+    for copies in (torch.load(tmp_path / "weights.pt"), copy.deepcopy(weights), clones):
+        for name, expected in cell.state_dict().items():
+            assert type(copies[name]) is torch.Tensor
+            assert torch.equal(copies[name].mul_(2).to_dense(), 2 * expected.to_dense())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads_through_a_copy(tmp_path):
+    checkpoint = pytest.importorskip("torch.distributed.checkpoint")
+    cell, frozen = nn.GRUCell(3, 5), anyrnn.freeze(nn.GRUCell(3, 5))
+    checkpoint.save(anyrnn.freeze(cell).state_dict(), checkpoint_id=tmp_path)
+    with pytest.raises(checkpoint.CheckpointException, match="load_state_dict"):
+        checkpoint.load(frozen.state_dict(), checkpoint_id=tmp_path)
+    weights = copy.deepcopy(frozen.state_dict())
+    checkpoint.load(weights, checkpoint_id=tmp_path)
+    frozen.load_state_dict(weights)
+    x = torch.randn(2, 3)
+    assert torch.equal(frozen(x), cell(x))
+
+
 def test_a_state_dict_from_when_frozen_cells_were_left_out():
     model = model_of(nn.GRUCell(3, 5))
     old = nn.Sequential(nn.ModuleDict({"cell": nn.Module()}), nn.Linear(5, 1)).state_dict()
@@ -192,7 +243,7 @@ def test_a_state_dict_from_when_frozen_cells_were_left_out():
     ],
 )
 def test_a_change_that_would_not_reach_it_raises(change):
-    with pytest.raises((AttributeError, RuntimeError), match=r"freeze it again|inference tensor"):
+    with pytest.raises((AttributeError, RuntimeError), match=r"freeze it again"):
         change(anyrnn.freeze(Elman()))
 
 

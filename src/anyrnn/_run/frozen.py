@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
@@ -14,6 +13,7 @@ from anyrnn._cell.function import FunctionCell, name_of
 from anyrnn._cell.replica import replicate
 from anyrnn._core.modes import isolated
 from anyrnn._run.bound_cell import Cell, FrozenBase, bind_cell, read_cell
+from anyrnn._run.read_only import read_only_copy
 from anyrnn._trace.frozen_guard import FrozenGuard
 
 _REFUSAL = "a frozen cell cannot {}, because its weights are laid out once; change the original and freeze it again"
@@ -106,10 +106,8 @@ class Frozen(FrozenBase):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Copies that refuse to be changed in place, since that would not reach the cell."""
-        with torch.inference_mode():
-            for name, value in self._inner.state_dict().items():
-                destination[prefix + name] = value.clone() if isinstance(value, Tensor) else value
+        for name, value in self._inner.state_dict().items():
+            destination[prefix + name] = read_only_copy(value) if isinstance(value, Tensor) else value
 
     def _load_from_state_dict(
         self,
