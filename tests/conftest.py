@@ -5,6 +5,8 @@ import os
 
 # Test processes run side by side, and a thread that spins while it waits would take another's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Torch's compiler makes more checks where this is set, as it is on users' CI services.
+os.environ.setdefault("CI", "true")
 
 import gpu
 import pytest

@@ -50,6 +50,12 @@ def test_with_inductor(name):
     assert counter.frame_count == 2  # Dynamo first takes the sizes for constants
 
 
+def test_the_onnx_loop_is_hidden_from_other_compilers():
+    pytest.importorskip("onnxscript")
+    ops = [torch.ops.anyrnn.scan.default, torch.ops.anyrnn.noisy_scan.default]
+    assert not torch._decomp.get_decompositions(ops)  # which Inductor raises for, where CI is set
+
+
 def test_a_closure_over_what_the_graph_has_computed():
     def run(x, raw):
         weight, h = raw.tanh(), x.new_zeros(x.shape[1], 3)

@@ -141,7 +141,6 @@ for _method in (
 
 # For torch.compile and the ONNX exporter. Those that would import the compiler are looked up when it is in use.
 frame_evaluation = optional("torch._C:_dynamo.eval_frame")
-meta_functions = optional("torch._decomp:meta_table")
 DYNAMO = "torch._dynamo"
 VARIABLE_BUILDER = "torch._dynamo.variables.builder:VariableBuilder"
 DYNAMO_UTILS, AS_RUNTIME_ERROR = "torch._dynamo.utils", "_wrap_graph_break_with_torch_runtime_err"
@@ -157,6 +156,18 @@ SCAN = "torch._higher_order_ops.scan:scan_op"
 
 # The path of the library that has torch's threads.
 extension_path: str = optional("torch._C:__file__", "")
+
+
+def decompose_for_onnx(ours: dict[Any, Callable[..., Any]]) -> None:
+    """For that exporter alone. Inductor objects to an op of torch's common table that it is to leave whole."""
+    if (create := optional("torch.onnx._internal.exporter._decomp:create_onnx_friendly_decomposition_table")) is None:
+        return
+
+    @functools.wraps(create)
+    def create_table(*args: Any, **kwargs: Any) -> Any:
+        return ours | create(*args, **kwargs)
+
+    setattr(importlib.import_module(create.__module__), create.__name__, create_table)
 
 
 def translator_of(context: Any) -> Any:

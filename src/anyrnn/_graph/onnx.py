@@ -12,7 +12,7 @@ from anyrnn._compiler.ir import Kind, ancestors
 from anyrnn._compiler.time import constant_over_time
 from anyrnn._core.errors import NotFusable
 from anyrnn._core.modes import outside_tracers
-from anyrnn._graph.op import OpCall, fake_forward
+from anyrnn._graph.op import OpCall
 
 
 def _as_loop(*arguments: Any) -> list[Tensor]:
@@ -87,7 +87,6 @@ def _where(flags: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
 
 
 def register() -> None:
-    """The exporter decomposes an op that it has no rule for. Fake tensors would too, unless it has a meta function."""
-    if _torch.meta_functions is not None:
-        for op in (torch.ops.anyrnn.scan.default, torch.ops.anyrnn.noisy_scan.default):
-            _torch.decompositions[op], _torch.meta_functions[op] = _as_loop, fake_forward
+    _torch.decompose_for_onnx(
+        dict.fromkeys([torch.ops.anyrnn.scan.default, torch.ops.anyrnn.noisy_scan.default], _as_loop)
+    )
