@@ -2,6 +2,7 @@ import collections
 import gc
 import itertools
 import os
+import zlib
 
 # Test processes run side by side, and a thread that spins while it waits would take another's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -14,7 +15,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from torch.utils.data import DataLoader
 
-from anyrnn._codegen.cpu import memory, plan, runner
+from anyrnn._codegen.cpu import launch, memory, plan, runner
 from anyrnn._compiler import pipeline
 from anyrnn._run import lookup
 from anyrnn._trace import cache as trace_cache
@@ -86,8 +87,13 @@ def _own_kernel_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _strict_kernels(monkeypatch):
-    """Scratch memory starts as NaN, and even small calls are shared evenly among threads."""
+def _strict_kernels(monkeypatch, request):
+    """Scratch memory starts as NaN, and even small calls are shared evenly among threads.
+
+    Half of the tests bind their arguments at each call, as large calls do.
+    """
+    if zlib.crc32(request.node.name.encode()) % 2 and "bound" not in request.fixturenames:
+        monkeypatch.setattr(runner.CpuRunner, "binder", lambda *_: None)
     allocate = memory.allocate
     monkeypatch.setattr(memory, "allocate", lambda nbytes: allocate(nbytes).fill_(255))
     monkeypatch.setattr(memory, "MAX_KEPT_BYTES", 0)
@@ -104,6 +110,20 @@ def _stopped_workers(monkeypatch):
     yield
     for iterator in made:
         getattr(iterator, "_shutdown_workers", lambda: None)()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The rows of each forward on CPU kernels."""
+    rows, original = [], launch.Kernel.launch
+
+    def counted(kernel, arguments, split, *rest, **options):
+        if not kernel.schedule.sweep.backward:
+            rows.append(split.rows)
+        return original(kernel, arguments, split, *rest, **options)
+
+    monkeypatch.setattr(launch.Kernel, "launch", counted)
+    return rows
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import PackedSequence
 from unpadded import padded
 
 import anyrnn
-from anyrnn._codegen.cpu.runner import CpuRunner
 from anyrnn._run import route
 
 DESIGNS = [
@@ -25,12 +24,10 @@ LENGTHS = [3, 9, 1, 9, 6]
 
 
 @pytest.fixture(autouse=True)
-def sweeps(monkeypatch):
+def sweeps(monkeypatch, launches):
     """Even small calls go to the kernels. The list grows by one for each forward scan on them."""
-    seen, forward = [], CpuRunner.forward
     monkeypatch.setattr(route, "kernels_win", lambda *_: True)
-    monkeypatch.setattr(CpuRunner, "forward", lambda *args: seen.append(1) or forward(*args))
-    return seen
+    return launches
 
 
 def pair(kind, options=None):

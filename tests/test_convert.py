@@ -14,7 +14,6 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import anyrnn
-from anyrnn._codegen.cpu.runner import CpuRunner
 
 
 class Mine(nn.GRU):
@@ -80,13 +79,12 @@ def ragged(steps, rows, width):
         (nn.RNN(3, 1024), torch.zeros(10, 65, 3), True, 1, False),
     ],
 )
-def test_the_route_of_a_call(layer, x, training, threads, fused, monkeypatch):
-    seen, forward, stock = [], CpuRunner.forward, copy.deepcopy(layer)
-    monkeypatch.setattr(CpuRunner, "forward", lambda *args: seen.append(1) or forward(*args))
+def test_the_route_of_a_call(layer, x, training, threads, fused, monkeypatch, launches):
+    stock = copy.deepcopy(layer)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     with torch.set_grad_enabled(training):
         assert_close(anyrnn.convert(layer)(x)[0].data, stock(x)[0].data)
-    assert bool(seen) == fused
+    assert bool(launches) == fused
 
 
 def test_the_benchmark_agrees_with_torch(capsys):

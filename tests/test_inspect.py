@@ -7,7 +7,7 @@ from oracle import random_flags
 from torch import nn
 
 import anyrnn
-from anyrnn._codegen.cpu.runner import CpuRunner
+from anyrnn._codegen.cpu.launch import Kernel
 
 X = torch.linspace(-2, 2, 168).view(6, 4, 7).sin()
 
@@ -68,15 +68,12 @@ def test_check_passes_and_changes_nothing(make):
 
 
 def test_check_names_the_worst_tensor(monkeypatch):
-    backward = CpuRunner.backward
+    launch, faults = Kernel.launch, {0: 1.001, 1: 1.01}
 
-    def faulty(*args):
-        found = backward(*args)
-        found.weights[0] *= 1.001
-        found.weights[1] *= 1.01
-        return found
+    def faulty(*args, **options):
+        return {at: grad * faults.get(at, 1) for at, grad in launch(*args, **options).items()}
 
-    monkeypatch.setattr(CpuRunner, "backward", faulty)
+    monkeypatch.setattr(Kernel, "launch", faulty)
     with pytest.raises(AssertionError, match=r"gradient of weight_hh differs.*worst of 2 .*fault is anyrnn's"):
         anyrnn.check(nn.GRUCell(7, 19), X)
 

@@ -1,6 +1,7 @@
 """Small calls that repeat take a remembered route, and arguments that were bound once."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -135,3 +136,36 @@ def test_a_route_from_inference_mode_serves_training_of_the_input():
     with torch.no_grad():
         assert not anyrnn.scan(cell, x)[0].is_inference()
     require_right(cell)
+
+
+def test_bound_on_threads_whose_number_changes(bound, monkeypatch):
+    monkeypatch.setattr(runner, "WORK_PER_WORKER", 1)
+    cell, before = nn.LSTMCell(5, 7), torch.get_num_threads()
+    grad = torch.autograd.grad
+    try:
+        for forward, backward in [(2, 2), (1, 3), (3, 1), (2, 1), (1, 1), (3, 2)]:
+            torch.set_num_threads(forward)
+            monkeypatch.setattr(
+                torch.autograd, "grad", lambda *args, n=backward, **kw: torch.set_num_threads(n) or grad(*args, **kw)
+            )
+            require_right(cell, steps=9, rows=7, given=True)
+    finally:
+        torch.set_num_threads(before)
+    assert len(bound) == 12
+
+
+def test_a_remembered_route_under_vmap():
+    cell = nn.GRUCell(5, 7)
+    twin = copy.deepcopy(cell).double()
+    # All sizes are equal, so only the mapped axes tell these calls apart.
+    forms = [(0, None), (1, None), (2, 0), (0, 1), (None, 0), (None, 1)]
+    for learns, (x_dim, h_dim) in itertools.product([False, True, False, True], forms):
+        x = torch.randn(*[3] * (2 + (x_dim is not None)), 5, requires_grad=learns)
+        h = torch.randn(*[3] * (1 + (h_dim is not None)), 7, requires_grad=learns)
+        y = torch.vmap(lambda x, h: anyrnn.scan(cell, x, h)[0], (x_dim, h_dim))(x, h)
+        samples = [[leaf] * 3 if dim is None else leaf.unbind(dim) for leaf, dim in ((x, x_dim), (h, h_dim))]
+        exact = torch.stack([by_hand(twin, x.double(), h.double(), False, None)[0] for x, h in zip(*samples)])
+        upstream, given = torch.randn_like(y), [x, h] if learns else []
+        found = y, *torch.autograd.grad(y, [*given, *cell.parameters()], upstream)
+        expected = exact, *torch.autograd.grad(exact, [*given, *twin.parameters()], upstream.double())
+        torch.testing.assert_close(found, [leaf.float() for leaf in expected], rtol=1e-4, atol=1e-5)

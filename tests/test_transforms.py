@@ -10,19 +10,8 @@ from oracle import assert_close, tensors
 from torch import func, nn
 
 import anyrnn
-from anyrnn._codegen.cpu.runner import CpuRunner
 
 ON_KERNELS = [name for name in MODELS if name not in ("dropout", "staged", "memory", "a plain layer")]
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The rows of each forward."""
-    rows, forward = [], CpuRunner.forward
-    monkeypatch.setattr(
-        CpuRunner, "forward", lambda self, grid, *rest: rows.append(grid.rows) or forward(self, grid, *rest)
-    )
-    return rows
 
 
 def example(name, *mapped):

@@ -40,7 +40,7 @@ def _always(value: Any) -> Callable[..., Any]:
 
 # What is in force around a call.
 is_tracing: Callable[[], bool] = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
-_in_any_autocast: Callable[[], bool] = optional("torch._C:_is_any_autocast_enabled", _always(True))
+in_autocast_but_mps: Callable[[], bool] = optional("torch._C:_is_any_autocast_enabled", _always(True))
 in_transform: Callable[[], bool] = _needed("torch._C:_are_functorch_transforms_active", _always(False))
 graph_task_id: Callable[[], int] = optional("torch._C:_current_graph_task_id", _always(-1))
 keeps_graph: Callable[[], bool] = optional("torch._C:_autograd._get_current_graph_task_keep_graph", _always(True))
@@ -52,7 +52,14 @@ global_hooks: list[dict[int, Any]] = [
     for name in ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 ]
 _needed("torch.autograd.forward_ad:_current_level")
+forward_level: Callable[[], Any] = functools.partial(vars(forward_ad).get, "_current_level", -1)
 _needed("torch.nn.utils.parametrize:_cache_enabled")
+
+# It takes tuples of sizes and strides, and a dtype. It passes by the dispatcher, and so takes half the time.
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = optional(
+    "torch._C:_dynamo.guards._empty_strided_cpu",
+    lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device="cpu"),
+)
 
 # Modes.
 count_function_modes: Callable[[], int] = _needed("torch._C:_len_torch_function_stack", _always(0))
@@ -303,5 +310,4 @@ def watching_frees() -> Iterator[list[int]]:
 
 
 def in_autocast() -> bool:
-    """Torch's own test leaves out MPS."""
-    return _in_any_autocast() or torch.is_autocast_enabled("mps")
+    return in_autocast_but_mps() or torch.is_autocast_enabled("mps")

@@ -1,6 +1,8 @@
 """The state of torch around a call: transforms, tracers and autocast, and tensors that are not plain memory."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +15,7 @@ from anyrnn._core.devices import CPU
 from anyrnn._torch import (
     count_dispatch_modes,
     count_function_modes,
+    forward_level,
     global_hooks,
     graph_task_id,
     has_storage,
@@ -77,7 +80,7 @@ def is_intercepted() -> bool:
         or count_dispatch_modes() > 0
         or is_tracing()
         or graph_task_id() != -1
-        or in_forward_mode()
+        or forward_level() >= 0
         or (count_function_modes() > 0 and is_trial())
     )
 
@@ -107,7 +110,10 @@ def is_trial() -> bool:
 
 def transforms() -> list[str]:
     """Those of torch.func that are in force, outermost first: "Vmap", "Grad", "Jvp" or "Functionalize"."""
-    return [level.key().name for level in _torch.transform_stack() or ()]
+    return [name_of_transform(level.key()) for level in _torch.transform_stack() or ()]
+
+
+name_of_transform = functools.cache(operator.attrgetter("name"))  # which takes microseconds to read
 
 
 def has_derivative(tensor: Tensor) -> bool:
@@ -190,5 +196,7 @@ def outside_tracers() -> Iterator[None]:
 
 def needs_eager() -> bool:
     """A mode of this thread must see each op of a function that the user has compiled."""
+    if not count_function_modes() and not count_dispatch_modes():
+        return False
     modes = [*function_modes(), *map(_torch.dispatch_mode_at, range(count_dispatch_modes()))]
     return any(getattr(mode, "needs_eager", False) for mode in modes)

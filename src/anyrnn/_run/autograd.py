@@ -118,6 +118,12 @@ class WholeRun(Run):
         self._plan: Any = None
         self._draws: Tensor | None = None  # the random state that a cell with noise began from
 
+    def over(self, layout: Layout) -> "WholeRun":
+        """A run of its own, of the same program. `copy.copy` would take several times as long."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), layout=layout)
+        return twin
+
     def _forward(self, tensors: Sequence[Tensor], keeps_tape: bool) -> tuple[list[Tensor], list[Tensor]]:
         executor, layout, program = self.executor, self.layout, self.executor.program
         if binder := executor.binder(program.forward, layout, len(tensors) > self._state_end):
@@ -139,7 +145,7 @@ class WholeRun(Run):
     ) -> Grads:
         executor, layout, program = self.executor, self.layout, self.executor.program
         sweep, read = program.backward([grad is not None for grad in upstream]), program.step.state_grads
-        binder = executor.binder(sweep, layout, len(tensors) > self._state_end)
+        binder = executor.binder(sweep, layout, len(tensors) > self._state_end, self._plan)
         if binder and None not in read and True not in needed[self._state_end :]:
             return _unshared(binder([*tensors, *upstream], None, tape[0]), self.weights_end)
         _, given_weights, operands = self.split(tensors)

@@ -116,9 +116,10 @@ class Executor:
             remember(self._sized, extents, sized, MAX_EXTENTS)
         return sized
 
-    def binder(self, sweep: Sweep, layout: Layout, has_initial: bool) -> Binder | None:
-        core = self.core
-        return core.binder(sweep, layout, has_initial) if self.is_core_alone and isinstance(core, CpuRunner) else None
+    def binder(self, sweep: Sweep, layout: Layout, has_initial: bool, plan: Any = None) -> Binder | None:
+        if self.is_core_alone and isinstance(self.core, CpuRunner):
+            return self.core.binder(sweep, layout, has_initial, plan)
+        return None
 
     def can_halt(self) -> bool:
         parts = self.hoisted and self.hoisted.parts(self.program.forward)

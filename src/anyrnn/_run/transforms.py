@@ -4,7 +4,6 @@ A `vmap` over inputs is more rows. One over weights, or around `grad`, where eac
 the weights, is a run for each sample.
 """
 
-import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from anyrnn._batch.layout import ARRAYS, Grid
 from anyrnn._cell.step import gradients
-from anyrnn._core.modes import suspended_transforms
+from anyrnn._core.modes import name_of_transform, suspended_transforms
 from anyrnn._run import autograd
 from anyrnn._run.autograd import Grads, WholeRun
 from anyrnn._run.route import kernels_take_transforms
@@ -29,13 +28,13 @@ def run_transformed(run: WholeRun, tensors: list[Tensor]) -> list[Tensor]:
     if not levels:
         differentiable = run.executor.program.interface.differentiable
         return list(autograd.apply(run, *tensors)) if differentiable else run.forward(tensors, False)[0]
-    if levels[-1].key().name == "Grad":
+    if name_of_transform(levels[-1].key()) == "Grad":
         return list(_Forward.apply(_Sample(run), *tensors))  # type: ignore[no-untyped-call]
     level, size = levels[-1].level(), vmap_size(levels[-1])
     tensors, dims = map(list, zip(*[unwrap_batched(tensor, level) for tensor in tensors]))
     with suspended_transforms(1):
         if any(dim is not None for dim in dims[: run.weights_end]):
-            samples = [run_transformed(copy.copy(run), sample) for sample in _samples(tensors, dims, size)]
+            samples = [run_transformed(run.over(run.layout), sample) for sample in _samples(tensors, dims, size)]
             results, result_dims = _stacked(samples)
         else:
             results, result_dims = _as_rows(run, tensors, dims, size)
@@ -56,11 +55,10 @@ def _as_rows(run: WholeRun, tensors: list[Tensor], dims: Dims, size: int) -> tup
     arrays: dict[str, Any] = {
         name: np.tile(array, size) for name in ARRAYS if (array := getattr(grid, name)) is not None
     }
-    wide = copy.copy(run)
-    wide.layout = Grid(grid.steps, size * grid.rows, **arrays, reverse=grid.reverse, batch_first=grid.batch_first)
+    wide = run.over(Grid(grid.steps, size * grid.rows, **arrays, reverse=grid.reverse, batch_first=grid.batch_first))
     results, outputs = run_transformed(wide, folded), len(run.executor.program.interface.outputs)
     axes = [int(position < outputs) for position in range(len(results))]
-    return [result.unflatten(axis, (size, grid.rows)) for result, axis in zip(results, axes)], axes
+    return [torch.unflatten(result, axis, (size, grid.rows)) for result, axis in zip(results, axes)], axes
 
 
 def _samples(tensors: Sequence[Any], dims: Dims, size: int) -> list[list[Any]]:
@@ -84,7 +82,7 @@ class _Sample:
     """A run and its tape. Under a `vmap` of its tensors, it has one of these for each sample instead."""
 
     def __init__(self, run: WholeRun) -> None:
-        self.run, self.tape, self.samples = copy.copy(run), list[Tensor](), list[_Sample]()
+        self.run, self.tape, self.samples = run.over(run.layout), list[Tensor](), list[_Sample]()
 
 
 class _Forward(torch.autograd.Function):

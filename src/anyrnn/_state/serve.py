@@ -31,7 +31,7 @@ from anyrnn._state.fit import in_order
 from anyrnn._state.keys import Keys, read_keys, row_numbers
 from anyrnn._state.store import Store
 from anyrnn._state.table import Table
-from anyrnn._torch import global_hooks, in_autocast
+from anyrnn._torch import global_hooks, in_autocast_but_mps
 from anyrnn._trace import cache
 from anyrnn._watch.observe import observe
 
@@ -93,7 +93,7 @@ class Server:
         """None if the call must go the ordinary way."""
         if cell is not self._cell or (keys is None) is (self._keyless_rows is None) or _is_grad_enabled() != self._grad:
             return None
-        if is_intercepted() or in_autocast():
+        if is_intercepted() or in_autocast_but_mps():
             return None
         if self._is_bare:
             if type(x) is not Tensor or context is not None or (self._grad and x.requires_grad):

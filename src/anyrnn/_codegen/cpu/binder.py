@@ -1,12 +1,12 @@
 """A kernel's arguments for small calls of one size, worked out once. To bind them anew would be most of such a call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from anyrnn._batch.layout import Grid
+from anyrnn._codegen.cpu import memory
 from anyrnn._codegen.cpu.arguments import Arguments, plain_address
 from anyrnn._codegen.cpu.launch import Kernel
 from anyrnn._codegen.cpu.plan import WorkSplit
@@ -33,7 +33,7 @@ class Binder:
         first_grad = first_initial + has_initial * len(interface.state)
         self._count = first_grad if sweep.backward else len(interface.outputs + interface.state)
         self._reads: list[tuple[int, Any, tuple[int, ...], Node, int, int]] = []
-        self._writes: list[tuple[int, int, Tensor]] = []
+        self._writes: list[tuple[int, int, Callable[[], Tensor]]] = []
 
         for node, key in sweep.inputs.items():
             self._read(key[1] + (first_input if key[0] == "inputs" else first_grad), key, grid.shape, node)
@@ -57,7 +57,8 @@ class Binder:
 
     def _write(self, index: int, key: Any, like: Tensor, axes: int) -> None:
         self._template.own(key, like, axes)
-        self._writes.append((index, self.kernel.places[key], like))
+        self._template.release()
+        self._writes.append((index, self.kernel.places[key], memory.empty_like(like)))
 
     def __call__(self, tensors: Sequence[Any], marks: Any, tape: Tensor | None) -> list[Any]:
         arguments = Arguments(self.kernel.places, self._template.job)
@@ -71,8 +72,8 @@ class Binder:
             else:
                 arguments.given(key, tensor, leading, node)
         results: list[Any] = [None] * self._count
-        for index, place, like in self._writes:
-            results[index] = result = torch.empty_like(like)
+        for index, place, new_result in self._writes:
+            results[index] = result = new_result()
             job[place] = result.data_ptr()
         if marks is not None:
             arguments.update({"marks": marks.ctypes.data})

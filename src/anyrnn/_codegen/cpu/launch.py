@@ -96,9 +96,10 @@ class Kernel:
         self._sums = []
         for node, total in self.schedule.accumulators.items():
             with outside_transforms():
-                like = torch.empty((), dtype=torch.float32, device=memory.CPU)
-                like = like.expand(node.shape[::-1] if total.transposed else node.shape)
-            self._sums.append((node, like, job.places[node], total.transposed))
+                like = torch.empty(
+                    node.shape[:: -1 if total.transposed else 1], dtype=torch.float32, device=memory.META
+                )
+                self._sums.append((node, memory.empty_like(like.t() if total.transposed else like), job.places[node]))
         self._tape_places, self._launch_places = (
             [job.places.get(key, -1) for key in keys] for keys in (_TAPE_KEYS, _LAUNCH_KEYS)
         )
@@ -214,9 +215,9 @@ class Kernel:
         if self._sums and max(plan.tokens // plan.workers, plan.longest) > schedule.spill_tokens:
             scratch_bytes += schedule.accumulator_bytes
             arguments.update({"spills": True, "scratch_bytes": scratch_bytes})
-        for node, like, place, transposed in self._sums:
-            total = torch.empty_like(like)
-            job[place], values[node] = total.data_ptr(), total.t() if transposed else total
+        for node, new_total, place in self._sums:
+            values[node] = total = new_total()
+            job[place] = total.data_ptr()
         if self.tape_bytes_per_token:
             self._add_tape(arguments, plan, workers, tape)
 

@@ -1,7 +1,9 @@
 """Raw memory for kernels. A fresh page costs more than the arithmetic that a small cell does on it."""
 
+import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from anyrnn._batch.layout import Grid, Layout
 from anyrnn._codegen.cpu.schedule import CACHE_LINE
 from anyrnn._core.devices import CPU as CPU
 from anyrnn._core.specs import RowSpec
+from anyrnn._torch import empty_on_cpu
 
 # One piece of scratch memory, up to this size, is kept for the next call.
 MAX_KEPT_BYTES = 32 << 20
@@ -35,7 +38,7 @@ _spare: dict[int, NDArray[np.uint8]] = {}  # by id, oldest first
 def allocate(nbytes: int) -> Tensor:
     """Aligned bytes. For large sizes NumPy asks the system for huge pages, and torch does not."""
     if nbytes < LARGE_BYTES:
-        return torch.empty(nbytes, dtype=torch.uint8, device=CPU)
+        return empty_on_cpu((int(nbytes),), (1,), torch.uint8)
     memory = _take_spare(nbytes + CACHE_LINE)
     if memory is None:
         memory = np.empty(nbytes + nbytes // 16, dtype=np.uint8)  # with room for a next call that is a little longer
@@ -44,6 +47,11 @@ def allocate(nbytes: int) -> Tensor:
     if len(memory) <= MAX_SPARE_BYTES:
         weakref.finalize(part, _keep_spare, memory).atexit = False
     return torch.from_numpy(part)
+
+
+def empty_like(like: Tensor) -> Callable[[], Tensor]:
+    """A quick way to make many. `like` may be on the meta device."""
+    return functools.partial(empty_on_cpu, tuple(like.shape), like.stride(), like.dtype)
 
 
 def new_sequence(layout: Layout, spec: RowSpec) -> Tensor:

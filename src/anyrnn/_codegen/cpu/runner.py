@@ -1,6 +1,7 @@
 """Runs a captured cell as generated kernels."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +11,11 @@ from torch import Tensor
 from anyrnn._batch.layout import Grid, Layout
 from anyrnn._batch.operands import Operands
 from anyrnn._codegen.backend import SPILL_STEPS, Gradients, Tape, Upstream, Weights
-from anyrnn._codegen.cpu import memory
+from anyrnn._codegen.cpu import memory, threads
 from anyrnn._codegen.cpu.arguments import Arguments
 from anyrnn._codegen.cpu.binder import Binder
 from anyrnn._codegen.cpu.launch import Kernel, work_per_token
-from anyrnn._codegen.cpu.plan import halting_plan, make_plan
+from anyrnn._codegen.cpu.plan import WorkSplit, halting_plan, make_plan
 from anyrnn._codegen.cpu.pointwise import SUPPORT
 from anyrnn._codegen.cpu.schedule import Region, Schedule
 from anyrnn._codegen.cpu.stepper import Stepper
@@ -59,6 +60,8 @@ class CpuRunner:
 
     def _set_sizes(self, extents: Extents) -> None:
         self._extents, self._kernels = extents, {} if extents.values else self._compiled
+        specs = self._interface.sequences + self._interface.outputs
+        self._widest_token = max(math.prod(spec.features) * spec.dtype.itemsize for spec in specs)
         self._tokens_per_worker = -(-WORK_PER_WORKER // extents(self._work))
 
     def _compile(self, sweep: Sweep) -> Kernel:
@@ -74,19 +77,21 @@ class CpuRunner:
             self._kernels.setdefault(sweep, kernel.at(self._extents) if self._extents.values else kernel)
         return self._kernels[sweep]
 
-    def binder(self, sweep: Sweep, layout: Layout, has_initial: bool) -> Binder | None:
-        """Only for a full grid that one worker runs, and only for the first few sizes."""
+    def binder(self, sweep: Sweep, layout: Layout, has_initial: bool, split: WorkSplit | None) -> Binder | None:
+        """Only for a small, full grid, and only for the first few sizes. Backward must have the `split` of forward."""
         if type(layout) is not Grid or not layout.full or layout.halts:
             return None
-        key = sweep, layout.steps, layout.rows, layout.reverse, layout.batch_first, has_initial
+        workers = split or threads.available()
+        key = sweep, layout.steps, layout.rows, layout.reverse, layout.batch_first, has_initial, workers
         if (found := self._binders.get(key)) is not None:
             return found
-        is_small = 0 < layout.steps * layout.rows < 2 * self._tokens_per_worker
+        is_small = 0 < layout.steps * layout.rows * self._widest_token < memory.LARGE_BYTES
         carries_flags = max(sweep.carry, default=0) >= len(self._interface.state)
         if not is_small or carries_flags or len(self._binders) >= MAX_BINDERS:
             return None
+        split = split or make_plan(layout, self._most_workers, self._tokens_per_worker)
         with outside_transforms():
-            made = Binder(self.kernel(sweep), make_plan(layout, 1, 1), layout, self._interface, has_initial)
+            made = Binder(self.kernel(sweep), split, layout, self._interface, has_initial)
         return self._binders.setdefault(key, made)
 
     def stepper(self) -> Stepper:

@@ -32,8 +32,6 @@ TILE_ROWS = 36
 ROWS_AHEAD = 4
 MAX_PREFETCH_BYTES = 1024
 
-_empty_like = torch.empty_like
-
 
 class Stepper:
     """The code. What it works on is in a `StepJob`."""
@@ -101,7 +99,7 @@ class StepJob:
     def resize(self, shape: torch.Size, most_tokens: int) -> bool:
         """For a call whose first input has this shape. False if the job cannot take that."""
         stepper, interface, axes = self._stepper, self._interface, 1 + self._has_time
-        if len(shape) < axes:
+        if len(shape) < axes or shape[axes:] != interface.sequences[0].features:
             return False
         leading = tuple(shape[:axes])
         steps, rows = (1, shape[0]) if axes == 1 else leading[::-1] if self._batch_first else leading
@@ -126,8 +124,8 @@ class StepJob:
             nbytes = sizes.numel() * spec.dtype.itemsize
             self._inputs.append((place(("inputs", position), spec, over_time), sizes, spec.dtype, nbytes))
         for position, spec in enumerate(interface.outputs):
-            like = torch.empty((*leading, *spec.features), dtype=spec.dtype, device=memory.CPU)
-            self._outputs.append((place(("results", position), spec, True), like))
+            like = torch.empty((*leading, *spec.features), dtype=spec.dtype, device=memory.META)
+            self._outputs.append((place(("results", position), spec, True), memory.empty_like(like)))
         # Where each row's state is read, or -1 for the initial state; and where it is written.
         self.sources, self.targets = slots = np.empty((2, rows), np.int64)
         workers, address = stepper.workers(rows), self._arguments.address
@@ -146,12 +144,15 @@ class StepJob:
         return True
 
     def prepare(self, inputs: list[Tensor], marks: NDArray[Any] | None, update: bool) -> list[Tensor] | None:
-        """Gives the outputs that `launch` will fill, or None if the inputs do not fit. Keep those alive until then."""
+        """Gives the outputs that `launch` will fill, or None if the inputs do not fit. Keep those alive until then.
+
+        The first input must have the job's `shape`.
+        """
         job, position = self._job, 0
         for place, shape, dtype, nbytes in self._inputs:
             leaf = inputs[position]
             try:
-                if leaf.shape != shape or leaf.dtype is not dtype or not leaf.is_cpu or leaf.is_neg():
+                if (position and leaf.shape != shape) or leaf.dtype is not dtype or not leaf.is_cpu or leaf.is_neg():
                     return None
                 leaf = inputs[position] = leaf if leaf.is_contiguous() else leaf.contiguous()
                 address, storage = leaf.data_ptr(), leaf.untyped_storage()
@@ -161,8 +162,8 @@ class StepJob:
                 return None
             job[place], position = address, position + 1
         outputs = []
-        for place, like in self._outputs:
-            outputs.append(output := _empty_like(like))
+        for place, new_output in self._outputs:
+            outputs.append(output := new_output())
             job[place] = output.data_ptr()
         marks_place, update_place = self._flag_places
         job[marks_place] = 0 if marks is None else marks.__array_interface__["data"][0]
