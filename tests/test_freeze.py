@@ -184,6 +184,9 @@ def test_a_load_that_fails_changes_nothing():
         lambda weight: weight.data.chunk(3)[1].T.fill_(1),
         lambda weight: weight.__setitem__(0, 1),
         lambda weight: setattr(weight, "data", weight + 1),
+        lambda weight: setattr(weight, "real", weight + 1),
+        lambda weight: weight.data.set_(weight + 1),
+        lambda weight: weight.apply_(abs),
         lambda weight: torch.add(weight, 1, out=weight),
         lambda weight: torch._foreach_mul_([weight.data], 2),
         lambda weight: nn.init.normal_(weight),
@@ -209,6 +212,22 @@ def test_copies_of_its_state_dict_are_ordinary_tensors(tmp_path):
         for name, expected in cell.state_dict().items():
             assert type(copies[name]) is torch.Tensor
             assert torch.equal(copies[name].mul_(2).to_dense(), 2 * expected.to_dense())
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_model_that_is_assigned_its_state_dict_trains(swaps):
+    plain, assigned = (nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5)) for _ in range(2))
+    torch.__future__.set_swap_module_params_on_conversion(swaps)
+    try:
+        assigned.load_state_dict(anyrnn.freeze(plain).state_dict(), assign=True)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert {type(weight) for weight in assigned.parameters()} == {nn.Parameter}
+    x, upstream = torch.randn(7, 3), torch.randn(7, 5)
+    for model in (plain, assigned):
+        model(x).backward(upstream)
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    torch.testing.assert_close(assigned.state_dict(), plain.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

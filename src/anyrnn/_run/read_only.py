@@ -1,10 +1,11 @@
 """Copies of a frozen cell's weights. A write to one would not reach the cell, so it raises."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anyrnn._core.trees import tensors_in
 from anyrnn._torch import without_torch_function
@@ -16,8 +17,16 @@ _REFUSAL = (
 )
 
 
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise RuntimeError(_REFUSAL)
+
+
 class ReadOnly(Tensor):
     """So are its views, `.data` among them. Whatever has memory of its own is an ordinary tensor."""
+
+    # Torch does not count or show these writes.
+    set_ = apply_ = map_ = map2_ = _refuse
+    data, real, imag = (property(getattr(Tensor, name).__get__, _refuse) for name in ("data", "real", "imag"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
@@ -30,8 +39,6 @@ class ReadOnly(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            raise RuntimeError(_REFUSAL)
         with without_torch_function():
             own = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, cls)]
             versions = [tensor._version for tensor in own]
@@ -40,14 +47,30 @@ class ReadOnly(Tensor):
                 raise RuntimeError(_REFUSAL)
             if isinstance(result, np.ndarray) and not result.flags.owndata:
                 result.flags.writeable = False
-            memories = set(map(memory_of, own))
+            memories = set() if func is Tensor.module_load else set(map(memory_of, own))
             for tensor in tensors_in(result):
                 if type(tensor) is Tensor and memory_of(tensor) in memories:
                     tensor.__class__ = cls
         return result
 
 
+def _adopted(module: nn.Module, name: str, tensor: Any) -> Any:
+    """A module that takes a copy as its own weight, as with `assign=True`, may write to it."""
+    if type(tensor) is not ReadOnly:
+        return None
+    with without_torch_function():
+        plain = tensor.detach()
+    return nn.Parameter(plain, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else plain
+
+
+@functools.cache
+def _let_modules_adopt() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_adopted)
+    nn.modules.module.register_module_buffer_registration_hook(_adopted)
+
+
 def read_only_copy(tensor: Tensor) -> Tensor:
+    _let_modules_adopt()
     with torch.inference_mode(False):  # or it would not count its writes
         copy = tensor.detach().clone()
     if type(copy) is Tensor:
