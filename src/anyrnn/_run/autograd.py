@@ -12,12 +12,12 @@ from anyrnn._batch.layout import Grid, Layout
 from anyrnn._batch.operands import Operands
 from anyrnn._cell.step import gradients
 from anyrnn._codegen.backend import Gradients, Tape, Upstream, Weights, with_flags
-from anyrnn._codegen.cpu import memory
+from anyrnn._codegen.cpu import memory, threads
 from anyrnn._core.generators import drawing_again, random_state
 from anyrnn._core.modes import find_obstacle, is_transformed
 from anyrnn._run.executor import Executor, new_input_grads
 from anyrnn._run.verify import has_faulty_backward, staged_like
-from anyrnn._torch import in_autocast
+from anyrnn._torch import in_autocast, top_saved_tensor_hooks
 
 Grads = list[Tensor | None]
 
@@ -124,6 +124,11 @@ class WholeRun(Run):
         vars(twin).update(vars(self), layout=layout)
         return twin
 
+    def taped_again(self, tensors: Sequence[Tensor]) -> tuple["WholeRun", list[Tensor]]:
+        twin = self.over(self.layout)
+        with drawing_again(self.executor.program.device, self._draws):
+            return twin, twin.forward(tensors, True)[1]
+
     def _forward(self, tensors: Sequence[Tensor], keeps_tape: bool) -> tuple[list[Tensor], list[Tensor]]:
         executor, layout, program = self.executor, self.layout, self.executor.program
         if binder := executor.binder(program.forward, layout, len(tensors) > self._state_end):
@@ -209,7 +214,11 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, tape = run.forward(tensors, True)
-        ctx.run = run
+        ctx.run, ctx.origin = run, None
+        # Torch's checkpoint gives backward the tape of another call, which may have laid it out otherwise.
+        if tape and top_saved_tensor_hooks(True):
+            ctx.origin = [id(run.executor), threads.available()]
+            tape = [*tape, torch.tensor(ctx.origin, device=memory.CPU)]
         save(ctx, run, tensors, tape, results)
         return tuple(results)
 
@@ -222,7 +231,11 @@ class _Scan(torch.autograd.Function):
             return (None,) * (len(needed) + 1)
         if torch.is_grad_enabled() or run.needs_graph(given):
             return None, *run.backward_in_loop(tensors, grads)
-        return None, *run.backward(tensors, list(saved[len(needed) :]), grads, needed)
+        tape = list(saved[len(needed) :])
+        if ctx.origin and tape.pop().tolist() != ctx.origin:
+            assert isinstance(run, WholeRun)
+            run, tape = run.taped_again(tensors)
+        return None, *run.backward(tensors, tape, grads, needed)
 
 
 # `Function.apply` first looks through its arguments for torch.func, whose calls never come this way.

@@ -15,7 +15,7 @@ from anyrnn._codegen.cpu import jit, memory, threads
 from anyrnn._codegen.cpu.arguments import Arguments, plain_address
 from anyrnn._codegen.cpu.frame import scratch_layout
 from anyrnn._codegen.cpu.kernel import GATHER, PREPARE, RUN, emit_kernel
-from anyrnn._codegen.cpu.plan import WorkSplit
+from anyrnn._codegen.cpu.plan import MAX_PHASES, WorkSplit
 from anyrnn._codegen.cpu.schedule import CACHE_LINE, Region, Schedule, round_up
 from anyrnn._codegen.cpu.target import Target
 from anyrnn._codegen.cpu.walk import RELAY
@@ -150,8 +150,11 @@ class Kernel:
         return Arguments(self.places, job)
 
     def tape_bytes(self, plan: WorkSplit, tokens: int | None = None) -> int:
+        """The same on any number of threads, as torch's checkpoint requires."""
         tokens = plan.tokens if tokens is None else tokens
-        return self._tape_pitch * round_up(tokens, CACHE_LINE) + self._tape_slack + 8 * (tokens + plan.pieces)
+        return (
+            self._tape_pitch * round_up(tokens, CACHE_LINE) + self._tape_slack + 8 * (tokens + MAX_PHASES * plan.rows)
+        )
 
     def _add_tape(self, arguments: Arguments, plan: WorkSplit, workers: int, tape: Tensor | None) -> None:
         tokens = workers * self._block_tokens if tape is None else plan.tokens
