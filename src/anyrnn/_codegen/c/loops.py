@@ -180,6 +180,10 @@ class _Loops:
         self._merge_axes()
         self._along = None if item.domain else self._choose_axis()
         self._indices = [f"i{axis}" for axis in range(len(self._shape))]
+        loads = [node for node in self._nodes if node in self._layouts]
+        self._broadcasts = (
+            [] if self._along is None else [n for n in loads if not self._layouts[n].strides[self._along]]
+        )
 
     def _merge_axes(self) -> None:
         for axis in reversed(range(len(self._shape) - 1)):
@@ -220,24 +224,33 @@ class _Loops:
             outer = [each for each in range(len(self._shape)) if each not in (axis, along)]
             for each in outer:
                 stack.enter_context(self._loop(each))
-            if not outer and (axis is not None or along is None):
+            if not outer and (axis is not None or along is None or self._broadcasts):
                 stack.enter_context(text.block())
             if axis is None:
-                with contextlib.nullcontext() if along is None else self._loop(along):
-                    self._body()
+                self._inner_loop(along)
             elif along in (None, axis):
                 for node in reductions:
                     text(f"{self._type(node)} {_name(node)} = {self._constant(_neutral(node), node)};")
-                with self._loop(axis):
-                    self._body()
+                self._inner_loop(axis)
                 for node in reductions:
                     self._finish(node)
             else:
                 with self._loop(along, unrolls=True):
                     for node in reductions:
                         self._store(self._memory[node], node, node, self._constant(_neutral(node), node))
-                with self._loop(axis), self._loop(along, unrolls=True):
-                    self._body()
+                with self._loop(axis):
+                    self._inner_loop(along, unrolls=True)
+
+    def _inner_loop(self, axis: int | None, unrolls: bool = False) -> None:
+        # Left inside, these would be loaded again after each store, which the compiler must assume to alias them.
+        for node in self._broadcasts:
+            self._define(node)
+        with contextlib.nullcontext() if axis is None else self._loop(axis, unrolls):
+            self._body()
+
+    def _define(self, node: Node) -> None:
+        value = self._load(node) if node in self._layouts else self._computed(node)
+        self._text(f"const {self._type(node)} {_name(node)} = {value};")
 
     def _type(self, node: Node) -> str:
         if node.dtype in INTEGERS:
@@ -285,8 +298,8 @@ class _Loops:
         """All loads come before the stores, which may write over them."""
         text = self._text
         for node in self._nodes:
-            value = self._load(node) if node in self._layouts else self._computed(node)
-            text(f"const {self._type(node)} {_name(node)} = {value};")
+            if node not in self._broadcasts:
+                self._define(node)
         for node in self._item.nodes:
             args, name = list(map(_name, node.args)), _name(node)
             term = f"({self._apply('mul', node.dtype, *args)})" if node.op == "dot" else args[0]
