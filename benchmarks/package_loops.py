@@ -4,8 +4,10 @@ import argparse
 import ast
 import importlib.machinery
 import importlib.util
+import os
 import statistics
 import sys
+import tempfile
 import time
 import types
 import typing
@@ -331,4 +333,7 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    main()
+    # Kernels from an earlier run would hide the compile time.
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ANYRNN_CACHE_DIR"] = cache
+        main()
