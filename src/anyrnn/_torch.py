@@ -219,7 +219,7 @@ def vmap_size(level: Any) -> int:
 
 
 def in_forward_mode() -> bool:
-    return getattr(forward_ad, "_current_level", -1) >= 0
+    return bool(forward_level() >= 0)
 
 
 def is_exporting() -> bool:

@@ -180,10 +180,11 @@ class _Loops:
         self._merge_axes()
         self._along = None if item.domain else self._choose_axis()
         self._indices = [f"i{axis}" for axis in range(len(self._shape))]
-        loads = [node for node in self._nodes if node in self._layouts]
-        self._broadcasts = (
-            [] if self._along is None else [n for n in loads if not self._layouts[n].strides[self._along]]
-        )
+        self._broadcasts = [node for node in self._nodes if self._is_broadcast(node)]
+
+    def _is_broadcast(self, node: Node) -> bool:
+        """Whether it is a load of one number for all lanes."""
+        return self._along is not None and node in self._layouts and not self._layouts[node].strides[self._along]
 
     def _merge_axes(self) -> None:
         for axis in reversed(range(len(self._shape) - 1)):
