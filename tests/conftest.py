@@ -113,6 +113,14 @@ def _stopped_workers(monkeypatch):
 
 
 @pytest.fixture
+def thread_count():
+    """Sets torch's number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """The rows of each forward on CPU kernels."""
     rows, original = [], launch.Kernel.launch

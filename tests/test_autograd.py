@@ -195,21 +195,17 @@ def test_a_first_call_inside_a_checkpoint(reentrant):
 @pytest.mark.parametrize("threads", [(1, 2), (2, 1), (3, 2)])
 @pytest.mark.parametrize("lengths", [None, [31, 4, 31, 0, 17, 30, 31]])
 @pytest.mark.parametrize("dropout", [0, 0.3])
-def test_a_checkpoint_that_runs_again_on_other_threads(threads, lengths, dropout):
+def test_a_checkpoint_that_runs_again_on_other_threads(threads, lengths, dropout, thread_count):
     cell, x, upstream = Elman(3, 5, nn.Dropout(dropout)), torch.randn(31, 7, 3), torch.randn(31, 7, 5)
-    before = torch.get_num_threads()
 
     def run(cell, x, backend):
         torch.manual_seed(1)
         return anyrnn.scan(cell, x, lengths=lengths, backend=backend)[0]
 
-    try:
-        torch.set_num_threads(threads[0])
-        y = checkpoint(run, cell, x, "fused", use_reentrant=False)
-        torch.set_num_threads(threads[1])
-        found = [torch.autograd.grad(y, cell.parameters(), upstream, retain_graph=True) for _ in range(2)]
-    finally:
-        torch.set_num_threads(before)
+    thread_count(threads[0])
+    y = checkpoint(run, cell, x, "fused", use_reentrant=False)
+    thread_count(threads[1])
+    found = [torch.autograd.grad(y, cell.parameters(), upstream, retain_graph=True) for _ in range(2)]
     exact = copy.deepcopy(cell).double()
     expected = torch.autograd.grad(run(exact, x.double(), "reference"), exact.parameters(), upstream.double())
     for ours, theirs in zip(tensors(found), 2 * expected, strict=True):

@@ -165,13 +165,6 @@ def test_the_cache_gives_no_other_keys_code_and_clears_up_after_a_kill(monkeypat
     assert [path.name for path in tmp_path.glob("*partial*")] == ["download.partial"]
 
 
-@pytest.fixture
-def thread_count():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize(("forward", "backward"), [(1, 1), (7, 1), (1, 7), (7, 3)])
 def test_any_number_of_threads_even_if_it_changes_before_backward(forward, backward, thread_count):
     cell, x, flags = nn.GRUCell(7, 19), torch.randn(9, 11, 7), random_flags(9, 11)

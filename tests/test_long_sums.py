@@ -62,11 +62,8 @@ def assert_exact_over_episodes(cell, steps, rows, backend="auto", **options):
 
 
 @pytest.fixture(params=[1, 2])
-def _threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
+def _threads(request, thread_count):
+    thread_count(request.param)
 
 
 @pytest.mark.usefixtures("_threads")
@@ -138,13 +135,12 @@ def test_spills_among_flags_and_segments(backend):
 
 
 @pytest.mark.usefixtures("_frequent_spills")
-def test_a_relay_spills_where_one_thread_does():
-    before, runs = torch.get_num_threads(), []
+def test_a_relay_spills_where_one_thread_does(thread_count):
+    runs = []
     for count in (1, 2, 2):
-        torch.set_num_threads(count)
+        thread_count(count)
         torch.manual_seed(1)
         runs.append([grad for grad in assert_exact_over_episodes(Cell(), 305, 1) if grad is not None])
-    torch.set_num_threads(before)
     assert all(torch.equal(a, b) and torch.equal(a, c) for a, b, c in zip(*runs))
 
 

@@ -18,14 +18,13 @@ from anyrnn._trace import cache as trace_cache
 
 
 @pytest.fixture(autouse=True)
-def workers(monkeypatch):
+def workers(monkeypatch, thread_count):
     """Their count in each launch, on two threads."""
-    counts, call, before = [], threads.Task.__call__, torch.get_num_threads()
+    counts, call = [], threads.Task.__call__
     monkeypatch.setattr(threads.Task, "__call__", lambda *args: counts.append(args[1]) or call(*args))
     monkeypatch.setattr(threads, "PATIENCE", math.inf)
-    torch.set_num_threads(2)
-    yield counts
-    torch.set_num_threads(before)
+    thread_count(2)
+    return counts
 
 
 @pytest.fixture

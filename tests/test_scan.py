@@ -80,10 +80,8 @@ def test_any_shapes_strides_and_flags(
 
 @pytest.mark.parametrize(("steps", "rows"), [(700, 1), (3, 211), (40, 101), (150, 13)])
 @pytest.mark.parametrize("threads", [1, 2, 5])
-def test_many_blocks_tiles_and_workers(steps, rows, threads, request):
-    before = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(before))
-    torch.set_num_threads(threads)
+def test_many_blocks_tiles_and_workers(steps, rows, threads, thread_count):
+    thread_count(threads)
     compare(nn.GRUCell(7, 19), torch.randn(steps, rows, 7), **random_flags(steps, rows))
 
 

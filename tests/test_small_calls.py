@@ -138,19 +138,15 @@ def test_a_route_from_inference_mode_serves_training_of_the_input():
     require_right(cell)
 
 
-def test_bound_on_threads_whose_number_changes(bound, monkeypatch):
+def test_bound_on_threads_whose_number_changes(bound, monkeypatch, thread_count):
     monkeypatch.setattr(runner, "WORK_PER_WORKER", 1)
-    cell, before = nn.LSTMCell(5, 7), torch.get_num_threads()
-    grad = torch.autograd.grad
-    try:
-        for forward, backward in [(2, 2), (1, 3), (3, 1), (2, 1), (1, 1), (3, 2)]:
-            torch.set_num_threads(forward)
-            monkeypatch.setattr(
-                torch.autograd, "grad", lambda *args, n=backward, **kw: torch.set_num_threads(n) or grad(*args, **kw)
-            )
-            require_right(cell, steps=9, rows=7, given=True)
-    finally:
-        torch.set_num_threads(before)
+    cell, grad = nn.LSTMCell(5, 7), torch.autograd.grad
+    for forward, backward in [(2, 2), (1, 3), (3, 1), (2, 1), (1, 1), (3, 2)]:
+        thread_count(forward)
+        monkeypatch.setattr(
+            torch.autograd, "grad", lambda *args, n=backward, **kw: thread_count(n) or grad(*args, **kw)
+        )
+        require_right(cell, steps=9, rows=7, given=True)
     assert len(bound) == 12
 
 
